@@ -1,0 +1,1 @@
+"""Laws for PyTorch tensor subclasses, input recorders and offload engines."""

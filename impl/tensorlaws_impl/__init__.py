@@ -1,0 +1,1 @@
+"""Reference components that behave as plain PyTorch does."""
