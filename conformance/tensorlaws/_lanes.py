@@ -1,0 +1,22 @@
+"""The devices that laws run on."""
+
+import torch
+
+from tensorlaws._settings import UsageError
+
+LANES = ("cpu", "meta", "sim", "cuda")
+
+
+def open_lane(lane: str) -> torch.device:
+    """The lane's device, ready for use. A lane that is absent is an error, never a skip."""
+    if lane not in LANES:
+        raise UsageError(f"unknown lane {lane!r}: choose from {', '.join(LANES)}")
+    if lane == "sim":
+        from tensorlaws import sim
+
+        return sim.install()
+    if lane == "cuda":
+        if not torch.cuda.is_available():
+            raise UsageError(f"lane cuda is absent: torch {torch.__version__} finds no GPU")
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device(lane)
