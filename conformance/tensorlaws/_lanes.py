@@ -5,12 +5,18 @@ import torch
 from tensorlaws._settings import UsageError
 
 LANES = ("cpu", "meta", "sim", "cuda")
+WITH_DATA = ("cpu", "sim", "cuda")
+ACCELERATORS = ("sim", "cuda")
+
+
+def check_lane(lane: str) -> None:
+    if lane not in LANES:
+        raise UsageError(f"unknown lane {lane!r}: choose from {', '.join(LANES)}")
 
 
 def open_lane(lane: str) -> torch.device:
     """The lane's device, ready for use. A lane that is absent is an error, never a skip."""
-    if lane not in LANES:
-        raise UsageError(f"unknown lane {lane!r}: choose from {', '.join(LANES)}")
+    check_lane(lane)
     if lane == "sim":
         from tensorlaws import sim
 

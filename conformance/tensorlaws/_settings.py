@@ -11,11 +11,11 @@ class UsageError(Exception):
 class Profile:
     name: str
     samples: int | None  # OpInfo samples of each op; None takes all
-    examples: int  # Hypothesis examples of each drawn law
+    effort: int  # multiplies the number of examples that each drawn law asks for
     timeout: float  # seconds that one case may take
 
 
 PROFILES = {
-    "quick": Profile("quick", samples=3, examples=25, timeout=60),
-    "full": Profile("full", samples=None, examples=500, timeout=300),
+    "quick": Profile("quick", samples=3, effort=1, timeout=30),
+    "full": Profile("full", samples=None, effort=20, timeout=120),
 }

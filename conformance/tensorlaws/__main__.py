@@ -1,0 +1,5 @@
+import sys
+
+from tensorlaws._cli import main
+
+sys.exit(main())

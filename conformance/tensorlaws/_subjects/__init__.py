@@ -1,0 +1,1 @@
+"""Adapters that describe a thing under test, one kind to a module."""

@@ -1,0 +1,96 @@
+"""The adapter for a tensor subclass."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlaws._findings import crash_from
+from tensorlaws._subjects.base import Subject
+
+Shape = tuple[int, ...]
+
+_DTYPES = (
+    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
+    *(torch.complex64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
+)
+# Without ``shapes``, the first of these lists in which the subject accepts anything.
+_SHAPES = ([(4, 6), (2, 3, 4), (6,)], [(2, 3, 4, 4)], [(32, 64)], [(64, 64)], [(128, 256)], [()])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TensorSubject(Subject):
+    """A tensor subclass. ``wrap`` makes one from a plain tensor, and ``unwrap`` reads it back.
+
+    ``unwrap=None`` says that it holds no data. docs/subjects.md explains the other options.
+    """
+
+    _promises = ("strides", "aliasing", "in-place", "gradients")
+    _callables = ("wrap", "accepts", "context")
+
+    wrap: Callable[[Tensor], Any]
+    unwrap: Callable[[Any], Tensor] | None
+    accepts: Callable[[Tensor], bool] = lambda tensor: True
+    shapes: Sequence[Sequence[int]] = ()
+    lift: Callable[[Tensor], Any] | None = None
+    context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    state: Callable[[Any], Mapping[str, Tensor]] | None = None
+    module: Callable[[Any], torch.nn.Module] | None = None
+    tolerance: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in ("unwrap", "lift", "state", "module"):
+            if not (getattr(self, option) is None or callable(getattr(self, option))):
+                self._reject(f"{option} must be a function or None")
+        if not isinstance(self.shapes, list | tuple) or not all(
+            isinstance(shape, list | tuple) and all(isinstance(n, int) and n > 0 for n in shape)
+            for shape in self.shapes
+        ):
+            self._reject(f"shapes must be a list such as [(64, 64)], not {self.shapes!r}")
+        if not isinstance(self.tolerance, Mapping) or not all(
+            isinstance(bound, int | float) and bound >= 0 for bound in self.tolerance.values()
+        ):
+            self._reject(f"tolerance must map ops to relative errors, not be {self.tolerance!r}")
+
+    def _fitting(self, device: torch.device) -> tuple[list[Shape], torch.dtype]:
+        """The subject's own shapes and dtype: those at which laws build their cases."""
+        for shapes in [[tuple(shape) for shape in self.shapes]] if self.shapes else _SHAPES:
+            for dtype in _DTYPES:
+                ones = (torch.ones(shape, dtype=dtype, device=device) for shape in shapes)
+                fit = [tuple(tensor.shape) for tensor in ones if self.accepts(tensor)]
+                if fit:
+                    return fit, dtype
+        return [], torch.float32
+
+    @cached_property
+    def _types(self) -> set[type]:
+        """The classes that ``wrap`` and ``lift`` have returned, which ``unwrap`` can read."""
+        return set()
+
+    def _try_out(self, device: torch.device) -> None:
+        shapes, dtype = self._fitting(device)
+        if not shapes:
+            self._reject("accepts refuses every tensor that was tried: give shapes that it takes")
+        plain = torch.rand(shapes[0]).mul(4).to(device, dtype)
+        on = f"on a {dtype} tensor of shape {shapes[0]}"
+        with self.context():
+            wrapped = self._call("wrap", plain, on)
+            for option in ("unwrap", "state", "module"):
+                if getattr(self, option) is not None:
+                    self._call(option, wrapped, on)
+
+    def _call(self, option: str, argument: Any, on: str) -> Any:
+        try:
+            result = getattr(self, option)(argument)
+        except Exception as error:
+            self._reject(crash_from(error, f"{option}, {on},").message)
+        expected = {"state": Mapping, "module": torch.nn.Module}.get(option, Tensor)
+        if not isinstance(result, expected):
+            self._reject(f"{option} must return a {expected.__name__}, not {type(result).__name__}")
+        return result

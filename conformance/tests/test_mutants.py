@@ -1,0 +1,29 @@
+"""Every law can fail, and the script of each failure can be run."""
+
+import pytest
+
+from mutation import all_mutants
+from tensorlaws._law import all_laws
+from tensorlaws._run.supervisor import Job, supervisor
+
+MUTANTS = list(all_mutants())
+
+
+def test_every_law_has_a_mutant():
+    assert set(all_laws()) == {mutant.law for _, mutant in MUTANTS}
+
+
+@pytest.mark.parametrize(
+    ("target", "mutant"),
+    [
+        pytest.param(target, m, id=f"{m.law}-{m.subject.name}", marks=pytest.mark.lanes(m.lane))
+        for target, m in MUTANTS
+    ],
+)
+def test_mutant_fails_its_law(target, mutant):
+    results = supervisor.run(
+        Job(target, mutant.subject.name, mutant.law, mutant.lane, op=mutant.op)
+    )
+    caught = [result for result in results if result.verdict == mutant.verdict]
+    assert caught, [(r.op, r.verdict, r.message) for r in results]
+    assert supervisor.replay(target, mutant.lane, caught[0].script) == 1

@@ -1,0 +1,1 @@
+"""The reference components as subjects, adapted through their public names alone."""
