@@ -1,0 +1,114 @@
+"""A snapshot of nested inputs with the tensors taken out.
+
+pickle does the walking: it already knows how to rebuild every kind of container, with shared and
+circular references. Its persistent IDs stand for the tensors and for all that is kept by
+reference, classes included, so local classes and lambdas need not be picklable.
+"""
+
+import dataclasses
+import gc
+import io
+import pickle
+import sys
+import types
+from collections import UserList, deque
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy
+import torch
+
+_CONTAINERS = (list, tuple, Mapping, set, frozenset, deque, UserList, types.SimpleNamespace)
+_BUFFERS = (bytearray, numpy.ndarray)
+# These can lead to tensors, but they are code rather than data.
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, Enum, torch.nn.Module)
+
+
+class Structure:
+    """The containers of some inputs, as they were when this was made."""
+
+    def __init__(self, pickled: bytes, references: list[Any]) -> None:
+        self._pickled = pickled
+        self._references = references
+
+    def fill(self, tensors: Sequence[Any]) -> Any:
+        """New containers, with `tensors` in the places of those that `split` took out."""
+        return _Filler(self._pickled, tensors, self._references).load()
+
+
+def split(inputs: Any) -> tuple[Structure, list[torch.Tensor]]:
+    """The structure of `inputs`, and its distinct tensors in order of first appearance."""
+    file = io.BytesIO()
+    splitter = _Splitter(file)
+    try:
+        splitter.dump(inputs)
+    except RecursionError:
+        raise ValueError(
+            "the inputs are nested too deeply: their depth is bounded by Python's recursion limit "
+            f"of {sys.getrecursionlimit()}, and each level of nesting counts two to four times"
+        ) from None
+    return Structure(file.getvalue(), splitter.references), splitter.tensors
+
+
+class _Splitter(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=4)  # 5 would lend out an array's buffer, not copy it
+        self.tensors: list[torch.Tensor] = []
+        self.references: list[Any] = []
+        self._ids: dict[int, int] = {}
+        self._tensor_free: dict[int, Any] = {}  # holds the objects, so that no id is reused
+
+    def persistent_id(self, obj: Any) -> int | None:
+        """A tensor's index, the complement of a reference's index, or None to look inside."""
+        if id(obj) in self._ids:
+            return self._ids[id(obj)]
+        if isinstance(obj, torch.Tensor):
+            index = len(self.tensors)
+            self.tensors.append(obj)
+        elif self._is_rebuilt(obj):
+            return None
+        else:
+            index = ~len(self.references)
+            self.references.append(obj)
+        self._ids[id(obj)] = index
+        return index
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.MappingProxyType):
+            return types.MappingProxyType, (dict(obj),)
+        return NotImplemented
+
+    def _is_rebuilt(self, obj: Any) -> bool:
+        if isinstance(obj, _CODE):
+            return False
+        if isinstance(obj, _CONTAINERS + _BUFFERS) or dataclasses.is_dataclass(obj):
+            return True
+        return _can_hold(obj) and self._holds_tensor(obj)
+
+    def _holds_tensor(self, root: Any) -> bool:
+        seen, pending = {}, [root]
+        while pending:
+            obj = pending.pop()
+            if isinstance(obj, torch.Tensor):
+                return True
+            if id(obj) not in seen and id(obj) not in self._tensor_free and _can_hold(obj):
+                seen[id(obj)] = obj
+                pending += gc.get_referents(obj)
+        self._tensor_free.update(seen)
+        return False
+
+
+def _can_hold(obj: Any) -> bool:
+    has_fields = hasattr(obj, "__dict__") or hasattr(type(obj), "__slots__")
+    return (has_fields or isinstance(obj, _CONTAINERS)) and not isinstance(obj, _CODE)
+
+
+class _Filler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, tensors: Sequence[Any], references: list[Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._tensors = tensors
+        self._references = references
+
+    def persistent_load(self, index: int) -> Any:
+        return self._tensors[index] if index >= 0 else self._references[~index]
