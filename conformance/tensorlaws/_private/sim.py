@@ -1,0 +1,205 @@
+"""What the simulated accelerator needs from torch's private names."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from tensorlaws._private import torch_name
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Registration
+
+
+def backend_name() -> str:
+    """The name of torch's one slot for a custom device."""
+    return torch_name("torch._C._get_privateuse1_backend_name")()
+
+
+def register_backend(name: str, module: object) -> None:
+    setup = torch_name("torch.utils.backend_registration._setup_privateuseone_for_python_backend")
+    setup(name, module)
+
+
+def register_device_guard() -> None:
+    """The first step of ``register_backend``. Alone, it only makes autograd count the device."""
+    guard = torch_name("torch.utils.backend_registration._DummyDeviceGuard")()
+    torch_name("torch._C._acc.register_python_privateuseone_device_guard")(guard)
+
+
+def device_type_number() -> int:
+    return int(torch_name("torch._C._autograd.DeviceType.PrivateUse1"))
+
+
+def answer_for_accelerator(**functions: Callable[..., Any]) -> None:
+    """Replace the C functions under ``torch.accelerator``, which need a C++ allocator."""
+    for name, function in functions.items():
+        setattr(torch_name("torch._C"), f"_accelerator_{name}", function)
+
+
+def hide_from_compiler(function: Function) -> Function:
+    """Keep ``torch.compile`` from tracing a function and all it calls, at no cost a call."""
+    frames = torch_name("torch._C._dynamo.eval_frame")
+    skip = torch_name("torch._C._dynamo.eval_frame._FrameAction").SKIP
+    strategy = torch_name("torch._C._dynamo.eval_frame._FrameExecStrategy")(skip, skip)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+# Operators
+
+has_kernel: Callable[[str, str], bool] = torch_name(
+    "torch._C._dispatch_has_kernel_for_dispatch_key"
+)
+accepts_numbers: Callable[[str], bool] = torch_name("torch._C._should_allow_numbers_as_tensors")
+
+
+def aten_names() -> list[str]:
+    """Every aten overload, spelled like ``add.Tensor``."""
+    names = torch_name("torch._C._dispatch_get_all_op_names")()
+    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+def aten(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return torch_name(f"torch.ops:aten.{packet}.{overload or 'default'}")
+
+
+def arguments(op: Any) -> list[Any]:
+    return op._schema.arguments
+
+
+def redispatcher(op: Any) -> Callable[..., Any]:
+    """``op.redispatch``, less one Python frame."""
+    return op._handle.redispatch_boxed
+
+
+# Dispatch keys
+
+
+def _keys(*names: str) -> Any:
+    key_set, key = torch_name("torch._C.DispatchKeySet"), torch_name("torch._C.DispatchKey")
+    return functools.reduce(lambda a, b: a | b, (key_set(getattr(key, name)) for name in names))
+
+
+CPU_KEYS = _keys("CPU")
+META_KEYS = _keys("Meta")
+BACKEND_SELECT = torch_name("torch._C.DispatchKey.BackendSelect")
+CPU_KEY = torch_name("torch._C.DispatchKey.CPU")
+SIM_KEY = torch_name("torch._C.DispatchKey.PrivateUse1")
+
+_ABOVE_THE_BACKEND = _keys(
+    "BackendSelect",
+    "Python",
+    "PythonTLSSnapshot",
+    "ADInplaceOrView",
+    "AutogradFunctionality",
+    "AutogradOther",
+    "AutocastCPU",
+    "AutocastPrivateUse1",
+)
+
+no_torch_function: Callable[[], Any] = torch_name("torch._C.DisableTorchFunction")
+# Inside, ops reach CPU kernels directly, factories included: no autograd, autocast or mode.
+bare_cpu: Callable[[], Any] = functools.partial(
+    torch_name("torch._C._ForceDispatchKeyGuard"), CPU_KEYS, _ABOVE_THE_BACKEND
+)
+no_autocast: Callable[[], Any] = functools.partial(
+    torch_name("torch._C._ExcludeDispatchKeyGuard"), _keys("AutocastPrivateUse1")
+)
+
+# Tensors and storages
+
+_storage_at = torch_name("torch._C._construct_storage_from_data_pointer")
+_blank_tensor = torch_name("torch._C._acc.create_empty_tensor")
+_set_storage = redispatcher(aten("set_.source_Storage_storage_offset"))
+_set_conj = torch_name("torch._C._set_conj")
+_set_neg = torch_name("torch._C._set_neg")
+new_storage = torch_name("torch._C.StorageBase").__new__
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """A storage over memory that it does not own."""
+    return _storage_at(address, device, nbytes)
+
+
+def blank_tensor(dtype: torch.dtype) -> torch.Tensor:
+    """A tensor on the custom device, which has no memory until it is given a storage."""
+    return _blank_tensor((0,), dtype)
+
+
+def set_storage(
+    tensor: torch.Tensor,
+    storage: torch.UntypedStorage,
+    offset: int,
+    shape: Sequence[int],
+    stride: Sequence[int],
+) -> torch.Tensor:
+    """``set_`` for a storage that is large enough. The CPU kernel touches only metadata then."""
+    return _set_storage(CPU_KEYS, tensor, storage, offset, shape, stride)
+
+
+def copy_lazy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
+    _set_conj(target, source.is_conj())
+    _set_neg(target, source.is_neg())
+
+
+def _words(storage: torch.UntypedStorage) -> Any:
+    """The first machine words of the C++ object, which has more than these."""
+    return (ctypes.c_size_t * 10).from_address(storage._cdata)
+
+
+@functools.cache
+def _storage_fields() -> tuple[int, int]:
+    """Where a storage keeps its address and its size, found by planting known values."""
+    address, nbytes = 0x5A5A5A40, 0x1B1B1B1B
+    probe = storage_at(address, torch.device("cpu"), nbytes)
+    words = list(_words(probe))
+    if words.count(address) != 1 or words.count(nbytes) != 1:
+        raise ImportError(
+            f"tensorlaws cannot resize a sim storage on torch {torch.__version__}. "
+            "The README lists the tested torch versions."
+        )
+    return words.index(address), words.index(nbytes)
+
+
+def repoint(storage: torch.UntypedStorage, address: int, nbytes: int) -> None:
+    """Move a storage made by ``storage_at``, and so every tensor on it, to other memory.
+
+    Torch resizes a storage only through a C++ allocator, and a Python device has none.
+    """
+    address_field, size_field = _storage_fields()
+    words = _words(storage)
+    words[address_field], words[size_field] = address, nbytes
+
+
+# Autograd's threads
+
+_has_local = torch_name("torch._C._is_key_in_tls")
+_get_local = torch_name("torch._C._get_obj_in_tls")
+_set_local = torch_name("torch._C._stash_obj_in_tls")
+_remove_local = torch_name("torch._C._remove_obj_from_tls")
+_current_node = torch_name("torch._C._current_autograd_node")
+backward_id: Callable[[], int] = torch_name("torch._C._current_graph_task_id")
+next_node_number: Callable[[], int] = torch_name("torch._C._autograd._get_sequence_nr")
+
+
+def get_inherited(key: str) -> Any:
+    """A thread-local value that a backward pass inherits from its caller, or None."""
+    return _get_local(key) if _has_local(key) else None
+
+
+def set_inherited(key: str, value: Any) -> None:
+    if value is not None:
+        _set_local(key, value)
+    elif _has_local(key):
+        _remove_local(key)
+
+
+def running_node_number() -> int | None:
+    """The forward-order number of the autograd node that this thread is running, if any."""
+    node = _current_node()
+    return None if node is None else node._sequence_nr()

@@ -1,0 +1,75 @@
+"""Copies within the device, and between it and the host."""
+
+from typing import Any
+
+import torch
+
+from tensorlaws._private import sim as private
+from tensorlaws.sim import _compute, _host, _streams, _tensors, _watch
+from tensorlaws.sim._regions import region_of
+from tensorlaws.sim._registry import kernel, register
+from tensorlaws.sim._schemas import schema
+
+
+def register_all() -> None:
+    register("copy_", kernel(_copy))
+    register("_to_copy", kernel(_to_copy))
+
+
+def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor) or not (target.is_cpu or source.is_cpu):
+        return _compute.run("copy_", target, source)
+    uploads = source.is_cpu
+    on_device, on_host = (target, source) if uploads else (source, target)
+    timeline, is_away = _streams.launch()
+    access = timeline.queue("copy_ (host to device)" if uploads else "copy_ (device to host)")
+    region = region_of(on_device)
+    block = _tensors.block_of(on_device.untyped_storage(), timeline)
+    alias = _tensors.host_alias(on_device, block, region)
+    block.touch(access, region, writes=uploads)
+    if is_away:
+        block.announce(timeline)
+    _host.begin_copy(on_host, access, writes=not uploads)
+    if uploads:
+        alias.copy_(on_host)
+    else:
+        on_host.copy_(alias)
+    if non_blocking:
+        _watch.start()
+        _host.leave_in_flight(on_host, access, writes=not uploads)
+    elif on_device.numel():
+        _host.wait_for(timeline.now())
+    return target
+
+
+def _to_copy(
+    source: torch.Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> torch.Tensor:
+    """Torch's own would ask for a pinned allocator, which a Python device cannot have."""
+    if layout not in (None, source.layout):
+        raise RuntimeError(f"to() cannot change the layout from {source.layout} to {layout}")
+    device = device or source.device
+    like = source
+    if not source.is_cpu:
+        block = _tensors.block_of(source.untyped_storage(), _streams.current_timeline())
+        like = _tensors.host_alias(source, block, region_of(source))
+    target = torch.empty_like(like, dtype=dtype, memory_format=memory_format)
+    if target.is_conj() or target.is_neg():
+        target = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype)
+    if device.type == "meta":
+        empty = schema("empty_strided").redispatch
+        return empty(private.META_KEYS, target.shape, target.stride(), dtype=target.dtype)
+    if device.type != "cpu":
+        _streams.check_device(device)
+        storage = _tensors.adopt_storage(target, _streams.current_timeline())
+        target = _tensors.sim_alias(target, storage, region_of(target))
+    elif non_blocking or pin_memory:
+        _host.pin(target)
+    return _copy(target, source, non_blocking)

@@ -1,0 +1,178 @@
+"""Device memory: who owns it, how it is counted, and when it may be reused.
+
+A sim storage points into a CPU storage and owns nothing. The owner is a Block, kept as an attribute
+of the sim storage's Python object, which torch keeps alive exactly as long as the storage. A block
+never refers back to its storage, so it dies with the last tensor, without the cycle collector.
+"""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from tensorlaws._private.sim import hide_from_compiler
+from tensorlaws.sim._ordering import Access, History, RaceError, Timeline, lock
+from tensorlaws.sim._regions import Region
+
+
+@dataclass
+class Counter:
+    current: int = 0
+    peak: int = 0
+    allocated: int = 0
+    freed: int = 0
+
+    def add(self, amount: int) -> None:
+        self.allocated += amount
+        self.current += amount
+        self.peak = max(self.peak, self.current)
+
+    def remove(self, amount: int) -> None:
+        self.freed += amount
+        self.current -= amount
+
+
+@dataclass(eq=False)
+class _Fuse:
+    allocations_left: int
+
+
+class Ledger:
+    """Counts allocations and refuses those that must fail. One of no bytes is no allocation."""
+
+    def __init__(self) -> None:
+        self.bytes = Counter()
+        self.allocations = Counter()
+        self.failures = 0
+        self.capacities: list[int] = []
+        self.fuses: list[_Fuse] = []
+
+    def charge(self, nbytes: int) -> None:
+        if nbytes:
+            with lock:
+                if self.capacities or self.fuses:
+                    self._admit(nbytes)
+                self.bytes.add(nbytes)
+                self.allocations.add(1)
+
+    def refund(self, nbytes: int) -> None:
+        if nbytes:
+            with lock:
+                self.bytes.remove(nbytes)
+                self.allocations.remove(1)
+
+    def _admit(self, nbytes: int) -> None:
+        if blown := [fuse for fuse in self.fuses if fuse.allocations_left == 0]:
+            for fuse in blown:
+                fuse.allocations_left = -1
+            raise self.refusal(nbytes, "fail_allocation() made this one fail")
+        if self.capacities and self.bytes.current + nbytes > min(self.capacities):
+            raise self.refusal(nbytes, f"the capacity is {min(self.capacities)} bytes")
+        for fuse in self.fuses:
+            fuse.allocations_left -= 1
+
+    def refusal(self, nbytes: int, reason: str) -> Exception:
+        self.failures += 1
+        return torch.OutOfMemoryError(
+            f"sim out of memory. Tried to allocate {nbytes} bytes with {self.bytes.current} "
+            f"allocated; {reason}."
+        )
+
+
+ledger = Ledger()
+
+
+def _count(name: str, value: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < 0:
+        raise ValueError(f"{name} must not be negative, but is {value}")
+    return operator.index(value)
+
+
+@contextmanager
+def capacity(nbytes: int) -> Iterator[None]:
+    """Raise ``torch.OutOfMemoryError`` for an allocation that takes the total above ``nbytes``.
+
+    The total includes what was allocated before. Of nested capacities the smallest holds.
+    """
+    nbytes = _count("nbytes", nbytes)
+    ledger.capacities.append(nbytes)
+    try:
+        yield
+    finally:
+        ledger.capacities.remove(nbytes)
+
+
+@contextmanager
+def fail_allocation(after: int = 0) -> Iterator[None]:
+    """Let ``after`` allocations succeed, then raise ``torch.OutOfMemoryError`` for one."""
+    fuse = _Fuse(_count("after", after))
+    ledger.fuses.append(fuse)
+    try:
+        yield
+    finally:
+        ledger.fuses.remove(fuse)
+
+
+class Block:
+    """One allocation.
+
+    As in CUDA's caching allocator, it comes from the pool of the stream it was allocated on, and
+    may be any memory freed to that pool. So writing it races with unordered uses of that memory.
+    """
+
+    __slots__ = ("announced", "history", "host", "nbytes", "pool", "reused")
+
+    def __init__(self, host: torch.Tensor, nbytes: int, pool: Timeline) -> None:
+        """Take over ``nbytes`` that the ledger was charged, at the start of ``host``'s storage."""
+        self.host = host
+        self.nbytes = nbytes
+        self.pool = pool
+        self.reused = pool.freed if nbytes else {}
+        self.history = History()
+        self.announced: tuple[Timeline, ...] = ()  # by record_stream
+
+    def touch(self, access: Access, region: Region, writes: bool) -> None:
+        with lock:
+            if writes and self.reused:
+                self._check_reuse(access)
+            self.history.check(access, region, writes)
+            self.history.add(access, region, writes)
+
+    def announce(self, timeline: Timeline) -> None:
+        """Keep this block from reuse until that stream has finished with it."""
+        if timeline is not self.pool and timeline not in self.announced:
+            self.announced += (timeline,)
+
+    def _check_reuse(self, access: Access) -> None:
+        for timeline, earlier in self.reused.items():
+            if timeline is access.timeline or earlier.tick <= access.timeline.horizon(timeline):
+                continue
+            if timeline is self.pool:
+                remedy = f"Make {access.timeline.name} wait for {timeline.name} after allocating."
+            else:
+                remedy = "Call record_stream() on the freed tensor, or wait before freeing it."
+                # Report it once, or every later allocation would fail too.
+                self.pool.freed = {k: v for k, v in self.pool.freed.items() if k is not timeline}
+            raise RaceError(
+                f"{access.op} on {access.timeline.name} writes memory allocated on "
+                f"{self.pool.name}, which may be that of a freed tensor that {earlier.op} on "
+                f"{timeline.name} is still using. {remedy}"
+            )
+
+    @hide_from_compiler
+    def __del__(self) -> None:
+        if not self.nbytes:
+            return
+        with lock:
+            ledger.refund(self.nbytes)
+            freed = {k: last for k, last in self.pool.freed.items() if last.tick > k.finished}
+            for timeline, entries in self.history.by_stream.items():
+                last = next(reversed(entries.values()))
+                later = timeline not in freed or last.tick > freed[timeline].tick
+                if later and timeline not in self.announced:
+                    freed[timeline] = last
+            self.pool.freed = freed
