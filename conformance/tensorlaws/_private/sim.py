@@ -24,10 +24,25 @@ def register_backend(name: str, module: object) -> None:
     setup(name, module)
 
 
-def register_device_guard() -> None:
-    """The first step of ``register_backend``. Alone, it only makes autograd count the device."""
-    guard = torch_name("torch.utils.backend_registration._DummyDeviceGuard")()
-    torch_name("torch._C._acc.register_python_privateuseone_device_guard")(guard)
+def register_device_guard(on_pending_error: Callable[[BaseException], None]) -> None:
+    """The first step of ``register_backend``. Alone, it only makes autograd count the device.
+
+    C++ asks the guard for its type from a destructor, also while a Python exception is on its way
+    out. To return with that exception pending would abort the process, so it is handed over.
+    """
+    kind = torch_name("torch._C._autograd.DeviceType.PrivateUse1")
+    raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # as does any call through pythonapi
+
+    @hide_from_compiler
+    def type_(self: object) -> Any:
+        try:
+            raise_if_pending()
+        except BaseException as error:
+            on_pending_error(error)
+        return kind
+
+    guard = type("SimDeviceGuard", (torch_name("torch._C._acc.DeviceGuard"),), {"type_": type_})
+    torch_name("torch._C._acc.register_python_privateuseone_device_guard")(guard())
 
 
 def device_type_number() -> int:
@@ -185,6 +200,14 @@ _remove_local = torch_name("torch._C._remove_obj_from_tls")
 _current_node = torch_name("torch._C._current_autograd_node")
 backward_id: Callable[[], int] = torch_name("torch._C._current_graph_task_id")
 next_node_number: Callable[[], int] = torch_name("torch._C._autograd._get_sequence_nr")
+run_backward: Callable[..., Any] = torch_name("torch._C._ImperativeEngine")().run_backward
+
+
+def replace_run_backward(function: Callable[..., Any]) -> None:
+    """Route every ``backward()`` and ``autograd.grad()`` through a function."""
+    base = torch_name("torch._C._ImperativeEngine")
+    engine = type("SimEngine", (base,), {"run_backward": staticmethod(function)})
+    torch_name("torch.autograd.Variable")._execution_engine = engine()
 
 
 def get_inherited(key: str) -> Any:

@@ -7,6 +7,7 @@ import torch
 from tensorlaws._private import sim as private
 from tensorlaws.sim import (
     _autocast,
+    _backward,
     _compute,
     _copies,
     _host,
@@ -40,7 +41,7 @@ def _claim_the_slot() -> None:
             f"cannot install sim: torch has room for one custom device, and {other!r} has taken "
             "it. Use a process that does not load that backend."
         )
-    private.register_device_guard()
+    private.register_device_guard(_backward.keep_error)
     if _earlier_backward_passes():
         raise RuntimeError(
             "it is too late to install sim: autograd fixes its devices at the first backward pass, "
@@ -64,6 +65,7 @@ def _register() -> None:
     for part in (_metadata, _copies, _layers, _compute, _host, _autocast):
         part.register_all()
     _storages.patch()
+    _backward.patch()
     _module.manual_seed(torch.initial_seed())
     private.answer_for_accelerator(
         getStream=_module.current_stream,
