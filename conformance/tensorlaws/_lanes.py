@@ -1,5 +1,8 @@
 """The devices that laws run on."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from tensorlaws._settings import UsageError
@@ -26,3 +29,24 @@ def open_lane(lane: str) -> torch.device:
             raise UsageError(f"lane cuda is absent: torch {torch.__version__} finds no GPU")
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device(lane)
+
+
+@contextlib.contextmanager
+def failing_allocation(device: torch.device, after: int = 0) -> Iterator[None]:
+    """Make an allocation on an accelerator raise ``torch.OutOfMemoryError``.
+
+    sim fails exactly the one after ``after`` others. CUDA can only be denied new memory, so there
+    the first that its cache cannot serve fails, and perhaps none does.
+    """
+    if device.type == "sim":
+        from tensorlaws import sim
+
+        with sim.fail_allocation(after):
+            yield
+        return
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.0, device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,11 +66,6 @@ class TensorSubject(Subject):
                 if fit:
                     return fit, dtype
         return [], torch.float32
-
-    @cached_property
-    def _types(self) -> set[type]:
-        """The classes that ``wrap`` and ``lift`` have returned, which ``unwrap`` can read."""
-        return set()
 
     def _try_out(self, device: torch.device) -> None:
         shapes, dtype = self._fitting(device)

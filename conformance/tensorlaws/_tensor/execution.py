@@ -80,7 +80,8 @@ def departure(
         raise Unfit("plain torch accepts the case")
 
     got = execute(program, side, seed)
-    tolerance = subject.tolerance.get(program.op or "*", subject.tolerance.get("*"))
+    given = [subject.tolerance[op] for op in (program.op, *program.ops) if op in subject.tolerance]
+    tolerance = max(given, default=subject.tolerance.get("*"))
     rules = Comparison(tolerance, want.precision, oracle.rounding, side.homes, program.values)
     for (line, came), (_, right) in zip(got.seen, want.seen, strict=False):
         if difference := rules.first(came, right):
@@ -121,4 +122,4 @@ def _raised(program: Program, subject: TensorSubject, got: Run) -> Failure | Non
     if program.raises and finding.verdict == "crash":
         return None
     finding.__cause__ = error
-    return Failure(finding, ("error", type(error)), "error")
+    return Failure(finding, ("error", type(error), str(error)[:30]), "error")

@@ -41,7 +41,8 @@ def judge(trial: TensorTrial, program: Program) -> None:
         return
     finding = failure.finding
     if not isinstance(finding, Refused):
-        if not program.alone and (control := _sharing_control(trial, program, failure)):
+        controlled = program.inheritable and not program.alone
+        if controlled and (control := _sharing_control(trial, program, failure)):
             raise Inherited(f"as for the control {control}: {finding.message}")
         finding.cause = _cause(trial, program, failure)
     raise finding

@@ -46,7 +46,7 @@ class Layout:
     def source(self, dtype: torch.dtype = torch.float32) -> str:
         ndim = len(self.shape)
         if self.overlapping:
-            flat = dense((sum(self.shape) + 1,), dtype)
+            flat = dense((sum(self.shape) + 2,), dtype)
             return f"{flat}.as_strided({self.shape}, {(1,) * ndim}, {int(self.offset)})"
         order = self.order or tuple(range(ndim))
         sizes = [1 if dim in self.expanded else n for dim, n in enumerate(self.shape)]

@@ -40,7 +40,9 @@ class Program:
     flags: bool = False  # compare requires_grad
     values: bool = True  # False if the result is uninitialised memory
     alone: bool = False  # the body states the right answers, as this machine has no oracle
+    inheritable: bool = True  # False if no control can stand for the subject
     promises: tuple[str, ...] = ()  # the case is waived with any of these
+    ops: tuple[str, ...] = ()  # the other ops in it, whose tolerances count too
     cause: str | None = None  # shared by the cases that one fault would break together
     basis: "Program | None" = None  # a simpler case: if that fails too, it is the cause
 

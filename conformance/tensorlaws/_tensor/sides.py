@@ -1,5 +1,7 @@
 """What a program calls ``subject``: the subject under test, or plain torch in its place."""
 
+import contextlib
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorlaws._findings import Finding, Refused, Unfit, Wrong, summary
+from tensorlaws._lanes import failing_allocation
 from tensorlaws._subjects.tensor import TensorSubject
 from tensorlaws._tensor.seen import TOLERANCES, Seen, excerpt, mismatches
 
@@ -90,6 +93,26 @@ class Side:
             raise Wrong(f"left a {kind} without its state ({summary(error)})") from error
         for problem in _state_problems(before, after, wrapped.device, exactly):
             raise Wrong(problem)
+
+    def spoil(self, wrapped: Any) -> None:
+        """Overwrite what can be reached of a tensor: its extra state, and what unwrap gives."""
+        reached = list(self.subject.state(wrapped).values()) if self.subject.state else []
+        reached += [self.subject.unwrap(wrapped)] if self.subject.unwrap else []
+        for tensor in reached:
+            tensor.detach().zero_()
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.device.type).synchronize()
+
+    def allocated(self) -> int:
+        gc.collect()
+        return int(torch.get_device_module(self.device.type).memory_allocated())
+
+    @contextlib.contextmanager
+    def out_of_memory(self, after: int) -> Iterator[None]:
+        """Make an allocation fail, and carry on."""
+        with contextlib.suppress(torch.OutOfMemoryError), failing_allocation(self.device, after):
+            yield
 
     def observe(self, value: Any, strides: bool = False, flags: bool = False) -> Any:
         """A record of a yielded value that later writes cannot change."""

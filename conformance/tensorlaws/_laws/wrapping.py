@@ -1,0 +1,53 @@
+"""Wrapping alone: the ground that every other law stands on."""
+
+from collections.abc import Iterator
+
+import torch
+
+from tensorlaws._findings import Wrong
+from tensorlaws._lanes import WITH_DATA
+from tensorlaws._law import Cases, law
+from tensorlaws._subjects.tensor import TensorSubject
+from tensorlaws._tensor.judge import TensorTrial
+from tensorlaws._tensor.kit import kit_for
+from tensorlaws._tensor.layouts import Layout
+from tensorlaws._tensor.seen import excerpt
+from tensorlaws._tensor.sides import snapshot
+
+ROUND_TRIP_ERROR = 0.25  # of the norm: 4-bit weights lose about 0.1
+
+
+def _own_shapes(trial: TensorTrial) -> Iterator[Cases]:
+    yield Cases(None, [Layout(shape) for shape in kit_for(trial).shapes])
+
+
+@law(
+    "dispatch.round_trip",
+    TensorSubject,
+    _own_shapes,
+    lanes=WITH_DATA,
+    when=lambda subject: subject.unwrap is not None,
+)
+def round_trip(trial: TensorTrial, layout: Layout) -> None:
+    """Unwrapping gives back what was wrapped, to within the subject's rounding.
+
+    The other laws give the oracle the rounded values, so only this one sees the rounding.
+    """
+    subject = trial.subject
+    assert subject.unwrap is not None
+    torch.manual_seed(trial.seed)
+    plain = layout.build(kit_for(trial).dtype, trial.device)
+    want = snapshot(plain).cpu()
+    with subject.context():
+        got = snapshot(subject.unwrap(subject.wrap(plain))).cpu()
+    call = f"unwrap(wrap(x)), for shape {layout.shape},"
+    if got.shape != want.shape:
+        raise Wrong(f"{call} gave shape {tuple(got.shape)}", "wrap")
+    wide = torch.complex128
+    error = float((got.to(wide) - want.to(wide)).norm() / want.to(wide).norm().clamp(min=1e-30))
+    bound = subject.tolerance.get("round_trip", ROUND_TRIP_ERROR)
+    if not error <= bound:
+        came = f"gave {excerpt(got)} for {excerpt(want)}"
+        raise Wrong(f"{call} {came}: a relative error of {error:.2g}, above {bound:g}", "wrap")
+    if not plain.cpu().equal(want):
+        raise Wrong(f"wrap(x) changed x from {excerpt(want)} to {excerpt(plain.cpu())}")
