@@ -1,6 +1,15 @@
 """Laws for PyTorch tensor subclasses, input recorders and offload engines."""
 
 from tensorlaws._run.parametrize import parametrize_with_laws
+from tensorlaws._subjects.offload import OffloadSubject
+from tensorlaws._subjects.recorder import RecorderSubject
+from tensorlaws._subjects.state import StateSubject
 from tensorlaws._subjects.tensor import TensorSubject
 
-__all__ = ["TensorSubject", "parametrize_with_laws"]
+__all__ = [
+    "OffloadSubject",
+    "RecorderSubject",
+    "StateSubject",
+    "TensorSubject",
+    "parametrize_with_laws",
+]

@@ -1,4 +1,4 @@
-"""Keeps autograd's device thread from aborting the process, or holding memory past ``backward()``."""
+"""Keeps autograd's device thread from aborting the process or holding memory after a pass."""
 
 import atexit
 import functools

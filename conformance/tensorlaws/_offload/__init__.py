@@ -1,0 +1,1 @@
+"""Machinery of the offload laws: programs in plain torch, run with and without an engine."""

@@ -1,0 +1,139 @@
+"""Layers and expressions, as source text. Each fits a quarter of the budget, or not much more."""
+
+# Expressions in a 32 by 32 parameter ``p`` and rows ``x``, which give rows again.
+EXPRESSIONS = {
+    "matmul": "x @ p",
+    "transpose": "x @ p.T",
+    "rsub": "x @ (1 - p) / 8",
+    "rpow": "x @ 2**p / 8",
+    "compare": "x + (p == 1).sum(0) + (p > 9).any(0) + (p < 9).all(0)",
+    "setitem": "(y := x.new_zeros(32, 32), y.__setitem__(slice(None), p), x @ y)[-1]",
+    "index": "x * p[2] + p[tokens(x)[0]].sum(0)",
+    "slice": "x[:, 1::2] @ p[1::2]",
+    "reshape": "x @ p.t().reshape(16, 64).reshape(32, 32)",
+    "expand": "x * p[:1].expand(len(x), 32)",
+    "diagonal": "x * p.diagonal()",
+    "twice": "x @ (p @ p)",
+    "cat": "torch.cat([x, x], 1) @ torch.cat([p, p])",
+    "keywords": "F.linear(input=x, weight=p, bias=p[0])",
+    "result_in_place": "F.linear(x, p).add_(100) - 99",
+    "split_whole": "x @ p.split(32)[0]",
+    "chunk": "torch.cat([x @ part for part in p.chunk(2, 1)[::-1]], 1)",
+    "iterate": "x * sum(row for row in p[:3])",
+    "max": "x * p.max(0).values",
+    "einsum": 'torch.einsum("bi,ji->bj", x, p)',
+    "detach": "x @ p.detach()",
+    "data": "x @ p.data",
+    "cast": "(x.double() @ p.double()).float()",
+    "same_device": "x @ p.to(x.device).contiguous()",
+    "item": "x * p[1, 2].item()",
+    "like": "x @ (p + torch.ones_like(p) / 8) + p.new_ones(32)",
+    "custom_function": "Matmul.apply(x, p)",
+    "custom_function_of_view": "Matmul.apply(x, p.T)",
+    "custom_function_attribute": "StashingMatmul.apply(x, p)",
+    "custom_op": "x + torch.ops.tensorlaws.scale(x.detach(), p.detach()[0], False)",
+}
+
+
+def using(expression: str) -> str:
+    """A layer whose forward is the expression."""
+    return f"Layer(lambda self, x: (lambda p: {expression})(self.p), p=weight(32, 32))"
+
+
+def _calling(expression: str, layer: str) -> str:
+    return f"Layer(lambda self, x: {expression}, inner={layer})"
+
+
+def _recurrent(layer: str) -> str:
+    return _calling("self.inner(x.view(-1, 4, 8))[0].flatten(1)", layer)
+
+
+_SEQUENCE = "x.view(-1, 4, 8)"
+_TRANSFORMER = '8, 2, 16, dropout=0.0, activation="gelu", batch_first=True'
+
+# Each row of the output depends on its own row of the input alone, so ranks can share a batch.
+ROW_BY_ROW = {
+    "Linear": "linear()",
+    "Bilinear": _calling("self.inner(x[:, :4], x[:, 4:12])", "nn.Bilinear(4, 8, 32)"),
+    "Conv1d": "shaped(nn.Conv1d(4, 4, 3, padding=1), 4, 8)",
+    "Conv2d": "shaped(nn.Conv2d(2, 2, 3, padding=1), 2, 4, 4)",
+    "Conv3d": "shaped(nn.Conv3d(4, 4, 3, padding=1, groups=2), 4, 2, 2, 2)",
+    "ConvTranspose2d": "shaped(nn.ConvTranspose2d(8, 2, 2, stride=2), 8, 2, 2)",
+    "LayerNorm": "nn.LayerNorm(32)",
+    "RMSNorm": "nn.RMSNorm(32)",
+    "GroupNorm": "shaped(nn.GroupNorm(2, 4), 4, 8)",
+    "Embedding": _calling("x + self.inner(tokens(x)).flatten(1)", "nn.Embedding(8, 8, 0)"),
+    "EmbeddingBag": _calling("x + self.inner(tokens(x))", "nn.EmbeddingBag(8, 32)"),
+    "RNN": _recurrent("nn.RNN(8, 8, 2, batch_first=True)"),
+    "GRU": _recurrent("nn.GRU(8, 4, batch_first=True, bidirectional=True)"),
+    "LSTM": _recurrent("nn.LSTM(8, 8, batch_first=True)"),
+    "GRUCell": _calling("self.inner(x[:, :8]).repeat(1, 4)", "nn.GRUCell(8, 8)"),
+    "LSTMCell": _calling("self.inner(x[:, :8])[0].repeat(1, 4)", "nn.LSTMCell(8, 8)"),
+    "MultiheadAttention": _calling(
+        f"self.inner(*[{_SEQUENCE}] * 3)[0].flatten(1)",
+        "nn.MultiheadAttention(8, 2, batch_first=True)",
+    ),
+    "TransformerEncoderLayer": f"shaped(nn.TransformerEncoderLayer({_TRANSFORMER}), 4, 8)",
+    "TransformerDecoderLayer": _calling(
+        f"self.inner({_SEQUENCE}, {_SEQUENCE}).flatten(1)",
+        f"nn.TransformerDecoderLayer({_TRANSFORMER})",
+    ),
+    "ParameterList": _calling(
+        "x * self.inner[0] + self.inner[1]", "nn.ParameterList([weight(32), weight(32)])"
+    ),
+    "ParameterDict": _calling('x @ self.inner["w"]', "nn.ParameterDict({'w': weight(32, 32)})"),
+    "child_weight": _calling("F.linear(x, self.inner.weight, self.inner.bias)", "linear()"),
+    "called_twice": _calling("self.inner(self.inner(x).tanh())", "linear()"),
+    "tied": _calling("self.inner[1](self.inner[0](x).tanh())", "tied(linear(), linear())"),
+    "tied_embedding": _calling(
+        "self.inner[1](x + self.inner[0](tokens(x)).mean(1))",
+        "tied(nn.Embedding(32, 32), linear())",
+    ),
+    "frozen": "linear().requires_grad_(False)",
+    "unused": "Layer(lambda self, x: self.used(x), used=linear(), unused=nn.Linear(3, 5))",
+    "odd_sizes": "nn.Sequential(nn.Linear(32, 7), nn.Linear(7, 1), nn.Linear(1, 32))",
+    "scalar": "Layer(lambda self, x: x * (1 + self.p), p=weight())",
+    "empty": "Layer(lambda self, x: x + self.p.sum(), p=weight(0, 3))",
+    "transposed": "Layer(lambda self, x: x @ self.p, p=nn.Parameter(weight(32, 32).detach().T))",
+    "channels_last": (
+        "shaped(nn.Conv2d(2, 2, 3, padding=1).to(memory_format=torch.channels_last), 2, 4, 4)"
+    ),
+    "float64": _calling("self.inner(x.double()).float()", "nn.LayerNorm(32).double()"),
+    "complex": "Layer(lambda self, x: (x * self.p).real, p=weight(32, dtype=torch.complex64))",
+    "integer": (
+        "Layer(lambda self, x: x * self.p / 16, "
+        "p=nn.Parameter(torch.arange(32, dtype=torch.int8), requires_grad=False))"
+    ),
+    "buffer": "Layer(lambda self, x: x + self.b, b=nn.Buffer(torch.randn(32), persistent=False))",
+    "weight_norm": "parametrizations.weight_norm(linear())",
+    "checkpoint": _calling("checkpoint(self.inner, x, use_reentrant=False)", "linear()"),
+    "reentrant_checkpoint": _calling("checkpoint(self.inner, x, use_reentrant=True)", "linear()"),
+}
+
+# Safe in drawn models on one rank: rounding cannot move their results far.
+SMOOTH = {
+    **ROW_BY_ROW,
+    "BatchNorm1d": "shaped(nn.BatchNorm1d(4), 4, 8)",
+    "BatchNorm2d": "shaped(nn.BatchNorm2d(2, momentum=None), 2, 4, 4)",
+    "InstanceNorm1d": "shaped(nn.InstanceNorm1d(4, affine=True, track_running_stats=True), 4, 8)",
+    "Dropout": "nn.Sequential(linear(), nn.Dropout(0.25))",
+    "spectral_norm": "parametrizations.spectral_norm(linear())",
+    "prune": 'prune.random_unstructured(linear(), "weight", 0.5)',
+}
+
+LAYERS = {
+    **SMOOTH,
+    "PReLU": "nn.PReLU(32)",
+    "Embedding_max_norm": _calling(
+        "x + self.inner(tokens(x)).flatten(1)", "nn.Embedding(8, 8, max_norm=1.0)"
+    ),
+    "Embedding_sparse": _calling(
+        "x + self.inner(tokens(x)).flatten(1)", "nn.Embedding(8, 8, sparse=True)"
+    ),
+    "orthogonal": "shaped(parametrizations.orthogonal(nn.Linear(8, 8)), 4, 8)",
+    "legacy_weight_norm": "nn.utils.weight_norm(linear())",
+    "legacy_spectral_norm": "nn.utils.spectral_norm(linear())",
+    # Layers that write to their own weights as they run, as moving averages and codebooks do.
+    "writes_weight": "Layer(lambda self, x: x * self.p.detach().mul_(0.5).clone(), p=weight(32))",
+    "writes_buffer": "Layer(lambda self, x: x + self.b.add_(0.25), b=nn.Buffer(torch.zeros(32)))",
+}

@@ -1,0 +1,1 @@
+"""Programs written out in full. Each function is one op of a law, and its body is the case."""

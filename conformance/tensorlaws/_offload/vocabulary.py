@@ -1,0 +1,202 @@
+"""The names that programs use beside torch's. They act on the run in progress."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorlaws._lanes import failing_allocation
+from tensorlaws._offload.models import BUDGET, WIDTH, Net
+from tensorlaws._offload.stage import PLAIN, Stage, is_race
+from tensorlaws._offload.values import Seen, snapshot
+
+ROOMY = 2**20  # a budget for ops that read every parameter at once
+
+
+def manage(module: nn.Module, budget: int = BUDGET) -> Any:
+    """Hand a module to the engine."""
+    stage = Stage.current
+    stage.budget = budget
+    managed = stage.subject.manage(module, stage.device, budget)
+    torch.manual_seed(stage.seed + 1)  # an engine may draw random numbers as it starts
+    return managed
+
+
+def optimizer_for(model: nn.Module, kind: Any = torch.optim.SGD, **options: Any) -> Any:
+    """The engine's own optimizer if it has one, and otherwise torch's."""
+    make = Stage.current.subject.optimizer
+    return make(model, kind, **options) if make else kind(model.parameters(), **options)
+
+
+def adam_for(model: nn.Module) -> Any:
+    # With the usual eps, Adam turns a gradient of rounding errors into a whole step.
+    return optimizer_for(model, torch.optim.AdamW, lr=0.01, eps=1e-3)
+
+
+def see(value: Any, tolerance: float | None = None) -> None:
+    """Note a tensor, a literal or a container of them, to be compared with the plain run's."""
+    stage = Stage.current
+    stage.seen.append(Seen(stage.running_line(), snapshot(value), tolerance))
+
+
+def see_rows(value: Tensor) -> None:
+    """As ``see``, for a result of which each rank has the rows of its own batch."""
+    stage = Stage.current
+    stage.seen.append(Seen(stage.running_line(), snapshot(value), by_rows=True))
+
+
+def device() -> torch.device:
+    return Stage.current.device
+
+
+def rank() -> int:
+    return Stage.current.rank
+
+
+def randn(*shape: int) -> Tensor:
+    """Random numbers on the device, the same in every run."""
+    return torch.randn(shape, generator=Stage.current.inputs).to(device())
+
+
+def batch(rows: int = 4, width: int = WIDTH) -> Tensor:
+    """New inputs. Of several ranks, each gets its own share of the rows."""
+    return randn(rows, width).chunk(Stage.current.size)[rank()]
+
+
+def loss(output: Tensor) -> Tensor:
+    return (output - 0.5).square().mean()
+
+
+def train(model: nn.Module, optimizer: Any, steps: int = 1, rows: int = 4) -> None:
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(model(batch(rows))).backward()
+        optimizer.step()
+
+
+@torch.no_grad()
+def infer(model: nn.Module, rows: int = 4) -> Tensor:
+    return model(batch(rows))
+
+
+def _net_in(model: nn.Module) -> tuple[str, Net]:
+    """The engine may have wrapped the Net, which puts a prefix on its names."""
+    name, net = next(item for item in model.named_modules() if isinstance(item[1], Net))
+    return f"{name}." if name else "", net
+
+
+def _by_name(model: nn.Module, items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    prefix = _net_in(model)[0]
+    return {name.removeprefix(prefix): value for name, value in items}
+
+
+def layers(model: nn.Module) -> Any:
+    """The layers that were given to Net."""
+    return _net_in(model)[1].layers
+
+
+def weights(model: nn.Module) -> dict[str, Tensor]:
+    return _by_name(model, model.named_parameters())
+
+
+def gradients(model: nn.Module) -> dict[str, Tensor | None]:
+    return {name: parameter.grad for name, parameter in weights(model).items()}
+
+
+def state(model: nn.Module) -> dict[str, Tensor]:
+    return _by_name(model, model.state_dict().items())
+
+
+def through_file(value: Any, weights_only: bool = True) -> Any:
+    """What ``torch.load`` makes of what ``torch.save`` wrote."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=weights_only)
+
+
+def save(model: nn.Module, optimizer: Any) -> None:
+    """Write a checkpoint from all ranks."""
+    from torch.distributed.checkpoint import save as save_state
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    stage = Stage.current
+    assert stage.folder is not None
+    if stage.subject is PLAIN:
+        torch.save([model.state_dict(), optimizer.state_dict()], stage.folder / "plain.pt")
+    elif stage.subject.save is not None:
+        stage.subject.save(model, optimizer, stage.folder)
+    else:
+        of_model, of_optimizer = get_state_dict(model, optimizer)
+        save_state({"model": of_model, "optimizer": of_optimizer}, checkpoint_id=stage.folder)
+
+
+def load(model: nn.Module, optimizer: Any) -> None:
+    """Read what an earlier program saved, maybe on another number of ranks."""
+    from torch.distributed.checkpoint import load as load_state
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    stage = Stage.current
+    assert stage.folder is not None
+    if stage.subject is PLAIN:
+        of_model, of_optimizer = torch.load(stage.folder / "plain.pt")
+        model.load_state_dict(of_model)
+        optimizer.load_state_dict(of_optimizer)
+    elif stage.subject.load is not None:
+        stage.subject.load(model, optimizer, stage.folder)
+    else:
+        both = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        load_state(both, checkpoint_id=stage.folder)
+        set_state_dict(
+            model, optimizer, model_state_dict=both["model"], optim_state_dict=both["optimizer"]
+        )
+
+
+@contextlib.contextmanager
+def raises(kind: type[BaseException]) -> Iterator[None]:
+    """Catch an error, and note that it came."""
+    try:
+        yield
+    except kind as error:
+        if is_race(error) or isinstance(error, NotImplementedError):
+            raise
+        see(kind.__name__)
+    else:
+        see("no error")
+
+
+@contextlib.contextmanager
+def failure_in(layer: nn.Module, phase: str, kind: type[BaseException]) -> Iterator[None]:
+    """Raise an error at the layer in the "forward" or "backward" pass, and catch it outside."""
+
+    def fail(*_: Any) -> None:
+        raise kind("planted by the law")
+
+    def arm(module: nn.Module, inputs: Any, output: Tensor) -> None:
+        output.register_hook(fail)
+
+    # First, so that it comes between an engine's own hooks.
+    hook = layer.register_forward_hook(fail if phase == "forward" else arm, prepend=True)
+    with hook, raises(kind):
+        yield
+
+
+@contextlib.contextmanager
+def out_of_memory(after: int) -> Iterator[None]:
+    """Fail an allocation on the device, and catch the error unless the engine does."""
+    with contextlib.suppress(torch.OutOfMemoryError), failing_allocation(device(), after):
+        yield
+
+
+def _scale(x: Tensor, factor: Tensor, interrupt: bool) -> Tensor:
+    if interrupt:
+        raise KeyboardInterrupt
+    return x * factor
+
+
+# An op that no engine has heard of, in which Ctrl-C can arrive while its operands are in use.
+torch.library.define("tensorlaws::scale", "(Tensor x, Tensor factor, bool interrupt) -> Tensor")
+torch.library.impl("tensorlaws::scale", "CompositeExplicitAutograd", _scale)

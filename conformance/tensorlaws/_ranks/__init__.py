@@ -1,0 +1,1 @@
+"""Machinery of the rank laws: processes on loopback that all run one program."""

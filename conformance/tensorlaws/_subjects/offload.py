@@ -1,0 +1,73 @@
+"""The adapter for an engine that keeps a module's weights off the device, or across ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from tensorlaws._offload.models import BUDGET, Net
+from tensorlaws._ranks.group import join_alone
+from tensorlaws._subjects.base import Subject
+
+MAX_RANKS = 64
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class OffloadSubject(Subject):
+    """An offload engine. ``manage(module, device, budget_bytes)`` returns the module to call.
+
+    The module comes on the CPU. docs/offload-subjects.md explains the other options.
+    """
+
+    _promises = ("training", "access", "state_dict", "budget", "divergence")
+    _callables = ("manage",)
+
+    manage: Callable[[nn.Module, torch.device, int], nn.Module]
+    optimizer: Callable[..., Optimizer] | None = None
+    ranks: Sequence[int] = (1,)
+    save: Callable[[nn.Module, Optimizer, Path], object] | None = None
+    load: Callable[[nn.Module, Optimizer, Path], object] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in ("optimizer", "save", "load"):
+            if not (getattr(self, option) is None or callable(getattr(self, option))):
+                self._reject(f"{option} must be a function or None")
+        if (self.save is None) != (self.load is None):
+            self._reject("give both save and load, or neither")
+        if not (
+            isinstance(self.ranks, list | tuple)
+            and all(type(size) is int and 1 <= size <= MAX_RANKS for size in self.ranks)
+            and 0 < len(self.ranks) == len(set(self.ranks))
+        ):
+            self._reject(
+                f"ranks must list different world sizes from 1 to {MAX_RANKS}, "
+                f"such as [1, 2], not be {self.ranks!r}"
+            )
+
+    @property
+    def _several(self) -> list[int]:
+        """The world sizes that need processes of their own."""
+        return sorted(size for size in self.ranks if size > 1)
+
+    def _try_out(self, device: torch.device) -> None:
+        if 1 not in self.ranks:
+            return  # each rank tries the adapter as it starts
+        if self._several and not dist.is_initialized():
+            join_alone(device)
+        self._try_here(device)
+
+    def _try_here(self, device: torch.device) -> None:
+        managed = self.manage(Net(), device, BUDGET)
+        if not isinstance(managed, nn.Module):
+            self._reject(f"manage must return the module, not {type(managed).__name__}")
+        if not any(isinstance(module, Net) for module in managed.modules()):
+            self._reject("manage must return the module, a copy of it or a wrapper round it")
+        if self.optimizer is not None and "training" not in self.waives:
+            made = self.optimizer(managed, torch.optim.SGD, lr=0.1)
+            if not hasattr(made, "step"):
+                self._reject(f"optimizer must return an optimizer, not {type(made).__name__}")

@@ -1,0 +1,39 @@
+"""The adapter for a recorder of a call's inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tensorlaws._findings import crash_from
+from tensorlaws._subjects.base import Subject
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RecorderSubject(Subject):
+    """An object with ``put(inputs)``, ``get()``, ``has_data()`` and ``clear()``.
+
+    ``make(keep_int_input_tensors=, keep_all_input_tensors=)`` builds an empty one.
+    """
+
+    _promises = ("strides", "aliasing")
+    _callables = ("make",)
+
+    make: Callable[..., Any]
+
+    def _make(self, keep: str) -> Any:
+        """A recorder that keeps the values of "all" tensors, of "integers", or of "none"."""
+        return self.make(
+            keep_int_input_tensors=keep == "integers", keep_all_input_tensors=keep == "all"
+        )
+
+    def _try_out(self, device: torch.device) -> None:
+        try:
+            recorder = self._make("none")
+        except Exception as error:
+            call = "make(keep_int_input_tensors=False, keep_all_input_tensors=False)"
+            self._reject(crash_from(error, call).message)
+        for method in ("put", "get", "has_data", "clear"):
+            if not callable(getattr(recorder, method, None)):
+                self._reject(f"make returned a {type(recorder).__name__}, which has no {method}()")
