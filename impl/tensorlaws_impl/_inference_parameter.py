@@ -24,6 +24,21 @@ STR_TO_DTYPE = {
 _Self = TypeVar("_Self", bound="InferenceParameter")
 
 
+class _PlainView:
+    """An attribute that is the tensor itself, as a plain tensor with the same history.
+
+    torch.compile does not look inside a descriptor, as it would inside a property, so it takes the
+    result as an input of the graph. That keeps subclasses out of the compiled code, where the first
+    call rejects them in torch 2.13.
+    """
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        if tensor is None:
+            return self
+        with no_subclass_torch_function():
+            return tensor.as_subclass(Tensor)
+
+
 class InferenceParameter(Tensor):
     """A tensor whose aux tensors survive every move, copy and save. It computes as a plain one."""
 
@@ -33,6 +48,8 @@ class InferenceParameter(Tensor):
     # Aux tensors are ordinary attributes, which is what torch.compile can trace. These are their
     # names, kept by __setattr__ and __delattr__.
     _aux_names: tuple[str, ...] = ()
+    _core = _PlainView()
+    _is_traced = False  # made inside a compiled graph, where it is a plain tensor already
 
     def __new__(cls: type[_Self], tensor: Tensor) -> _Self:
         if not isinstance(tensor, Tensor):
@@ -65,6 +82,16 @@ class InferenceParameter(Tensor):
             raise ValueError(f"Must provide the core parameter, with key {CORE_PARAM}")
         return cls.initialize(kwargs.pop(CORE_PARAM), **kwargs)
 
+    @classmethod
+    def _traced(cls: type[_Self], core: Tensor, aux: dict[str, Tensor]) -> _Self:
+        """How a result is made inside torch.compile, which cannot trace a change of class."""
+        made = torch.ops.aten.alias(core).as_subclass(cls)
+        for name, tensor in aux.items():
+            setattr(made, name, tensor)
+        made._aux_names = tuple(aux)
+        made._is_traced = True
+        return made
+
     @property
     def aux_attrs(self) -> MutableMapping[str, Tensor]:
         """The aux tensors by name: a live view of the attributes, which can be written to."""
@@ -73,7 +100,7 @@ class InferenceParameter(Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._aux_names or (isinstance(value, Tensor) and not hasattr(type(self), name)):
             self.aux_attrs[name] = value
-        else:
+        elif name != "_is_traced":  # torch.compile repeats its writes on what leaves the graph
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -173,7 +200,18 @@ def _call(func: Callable[..., Any], types: Sequence[Any], args: Any, kwargs: Any
         if others:
             return NotImplemented
     with no_subclass_torch_function():
-        return func(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        cores = _cores(args)
+        result = func(*cores, **{name: _cores(value) for name, value in kwargs.items()})
+        return args[0] if args and isinstance(result, Tensor) and result is cores[0] else result
+
+
+def _cores(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_cores(each) for each in value])
+    is_input = isinstance(value, InferenceParameter) and not value._is_traced
+    return value._core if is_input else value
 
 
 # Each handler gets the parameter, the call on its core, and that call's arguments.
@@ -184,11 +222,8 @@ def _with_aux(self: InferenceParameter, core: Tensor, convert: Callable[[Tensor]
     """Turn `core`, a result that nobody else holds yet, into the like of `self`."""
     names = self._aux_names
     aux = {name: convert(getattr(self, name)) for name in names}
-    if torch.compiler.is_compiling():  # it cannot trace a change of class
-        core = core.as_subclass(type(self))
-        for name, value in [*aux.items(), ("_aux_names", names)]:
-            setattr(core, name, value)
-        return core
+    if torch.compiler.is_dynamo_compiling():
+        return self._traced(_cores(core), aux)
     if core is self:
         core = self.as_subclass(Tensor)
     elif type(core).__torch_dispatch__ is not Tensor.__torch_dispatch__:

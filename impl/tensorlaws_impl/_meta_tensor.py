@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from tensorlaws_impl._meta import kernels
 from tensorlaws_impl._meta.devices import CPU, META, Device, device_of, resolve, result_device
+from tensorlaws_impl._meta.functions import REPLACEMENTS
 from tensorlaws_impl._meta.kernels import Layout, refusal, tensors_in, traits_of, without_data
 from tensorlaws_impl._private.tensors import (
     decompose,
@@ -230,6 +231,8 @@ def _compute(func: Any, args: Any, kwargs: Any) -> Any:
         kwargs = {name: _stand_ins(value) for name, value in kwargs.items()}
     if kwargs.get("device") is not None:
         return _create(func, args, kwargs, resolve(kwargs["device"]))
+    if func in REPLACEMENTS:
+        return _adopt(REPLACEMENTS[func](func, *args, **kwargs), tensors)
     if not isinstance(func, FunctionType):
         return _adopt(func(*args, **kwargs), tensors)
     with _Mode(None):  # those written in Python make temporaries on their operands' `device`
@@ -459,6 +462,8 @@ class _Mode(TorchFunctionMode):
         if func in _MOVES and not any(map(_has_own_handler, types)):
             with no_subclass_torch_function():
                 return _HANDLERS[func](func, args, kwargs)
+        if self._device is None and func in REPLACEMENTS:
+            return _compute(func, args, kwargs)
         takes_default = func in factory_functions() and self._device is not None
         if not takes_default and (named is None or not _is_public(func)):
             return func(*args, **kwargs)

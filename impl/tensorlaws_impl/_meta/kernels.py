@@ -6,13 +6,13 @@ Everything here runs with dispatch to subclasses switched off.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tensorlaws_impl._meta import layouts
+from tensorlaws_impl._meta.cpu_kernels import kernel_for
 from tensorlaws_impl._meta.devices import META
 from tensorlaws_impl._private.tensors import is_composite, schema_of, set_bits, tree_map_only
 
@@ -68,7 +68,7 @@ def refusal(what: object) -> NotImplementedError:
 
 class Traits(NamedTuple):
     is_composite: bool
-    is_view: bool
+    kernel: Callable[..., Any]
     needs_values: bool
     may_remember: bool
     writes: tuple[tuple[int, str], ...]  # the position and name of each argument written to
@@ -81,7 +81,7 @@ def traits_of(op: Any) -> Traits:
     changes_storage = torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.set_
     return Traits(
         is_composite=is_composite(op),
-        is_view=op.is_view,
+        kernel=partial(own, op) if (own := kernel_for(op)) else op,
         needs_values=bool(_NEEDS_VALUES.intersection(op.tags)),
         # A custom op's kernel may depend on more than its arguments.
         may_remember=op.namespace == "aten" and not op.is_view and not changes_storage,
@@ -143,12 +143,12 @@ def _compute(op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     elif not all(tensor.is_meta for tensor in tensors):
         args, kwargs = tree_map_only(Tensor, _as_meta, (args, kwargs))
     try:
-        result = op(*args, **kwargs)
+        return traits.kernel(*args, **kwargs)
     except RuntimeError as error:
-        if needs_values:
+        # From one of torch's kernels, any error may mean that it looked for values.
+        if needs_values and (traits.kernel is op or isinstance(error, NotImplementedError)):
             raise refusal(op) from error
         raise
-    return result if traits.is_view or traits.writes else layouts.correct(op, args, kwargs, result)
 
 
 def _as_meta(tensor: Tensor) -> Tensor:

@@ -16,9 +16,17 @@ no_subclass_torch_function = torch_name("torch._C.DisableTorchFunctionSubclass")
 is_torch_function_off = torch_name("torch._C._is_torch_function_all_disabled")
 never_compiled = torch_name("torch._compile._disable_dynamo")
 factory_functions = torch_name("torch.utils._device._device_constructors")
+suggest_memory_format = torch_name("torch._prims_common.suggest_memory_format")
+cpu_flash_attention = torch_name("torch._scaled_dot_product_flash_attention_for_cpu")
+tree_leaves = torch_name("torch.utils._pytree.tree_leaves")
 tree_map_only = torch_name("torch.utils._pytree.tree_map_only")
 
 _make_subclass = torch_name("torch.Tensor._make_subclass")
+_make_wrapper = torch_name("torch.Tensor._make_wrapper_subclass")
+_select_convolution = torch_name("torch._C._select_conv_backend")
+_convolution_format = torch_name("torch._C._conv_determine_backend_memory_format")
+_select_attention = torch_name("torch._fused_sdp_choice")
+_FLASH_ATTENTION = torch_name("torch._C._SDPBackend.FLASH_ATTENTION")
 _set_conj = torch_name("torch._C._set_conj")
 _set_neg = torch_name("torch._C._set_neg")
 _graph_task_id = torch_name("torch._C._current_graph_task_id")
@@ -70,5 +78,34 @@ def ignoring_overrides(function: Any) -> Callable[..., Any]:
     The calls that it makes are still checked. This is `torch.overrides.redispatch_function`, for
     torch releases that lack it.
     """
-    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    names = function.__globals__ | dict.fromkeys(
+        ("has_torch_function", "has_torch_function_variadic"), lambda *_: False
+    )
     return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+
+
+class _Hollow(torch.Tensor):
+    """A CPU tensor with no memory, for asking torch which kernel it would choose."""
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        raise NotImplementedError(f"choosing a kernel was not expected to run {op}")
+
+
+def _hollow(t: torch.Tensor) -> torch.Tensor:
+    options = {"dtype": t.dtype, "device": "cpu", "requires_grad": t.requires_grad}
+    return _make_wrapper(_Hollow, t.shape, t.stride(), **options)
+
+
+def cpu_convolution_format(
+    tensor: torch.Tensor, weight: torch.Tensor, *options: Any
+) -> torch.memory_format:
+    """The memory format of the CPU's result. `options` are `aten.convolution`'s, after the bias."""
+    tensor, weight = _hollow(tensor), _hollow(weight)
+    return _convolution_format(tensor, weight, _select_convolution(tensor, weight, None, *options))
+
+
+def cpu_takes_flash_attention(*args: Any, **kwargs: Any) -> bool:
+    with no_torch_function(), no_dispatch():
+        hollow = [_hollow(each) if isinstance(each, torch.Tensor) else each for each in args]
+        return _select_attention(*hollow, **kwargs) == int(_FLASH_ATTENTION)

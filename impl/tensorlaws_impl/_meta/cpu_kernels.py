@@ -1,0 +1,149 @@
+"""Meta kernels for the ops where torch's own are missing, or disagree with the CPU on layout.
+
+scripts/meta_fidelity.py shows what is left.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlaws_impl._meta.miniatures import Miniatures, empty_in_order
+from tensorlaws_impl._private.tensors import (
+    cpu_convolution_format,
+    schema_of,
+    suggest_memory_format,
+    tree_leaves,
+)
+
+aten = torch.ops.aten
+
+Kernel = Callable[..., Any]  # takes the op, then its arguments
+
+
+def kernel_for(op: Any) -> Kernel | None:
+    if torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
+        return None if schema_of(op).is_mutable else _pointwise
+    return _KERNELS.get(op)
+
+
+def _tensors(*values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if all(tensor.is_contiguous() for tensor in _tensors(args, kwargs)):
+        return op(*args, **kwargs)
+    return _laid_out_by_cpu(op, *args, **kwargs)
+
+
+def _laid_out_by_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch's meta kernel gives the shapes, and the CPU's the order of dimensions."""
+    result = op(*args, **kwargs)
+    tensors = _tensors(args, kwargs)
+    miniatures = Miniatures(tensors)
+    if not miniatures.fit or not all(tensor.numel() for tensor in tensors):
+        return result
+    if op is aten._fft_c2r.default:
+        (size,) = miniatures.shrink([args[0].shape[args[1][-1]]])
+        args = (*args[:3], 2 * size - 1)
+    try:
+        small = miniatures.call(op, args, kwargs)
+    except RuntimeError:  # the CPU has no kernel for this dtype, but the fake device may
+        return result
+    if isinstance(result, Tensor):
+        return empty_in_order(result.shape, small)
+    return tuple(
+        empty_in_order(large.shape if each.numel() else each.shape, each)
+        for large, each in zip(result, small, strict=True)
+    )
+
+
+def _computed_by_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """For ops whose results have only sizes that their operands have."""
+    miniatures = Miniatures(_tensors(args, kwargs))
+    small = miniatures.call(op, args, kwargs)
+    return tuple(empty_in_order(miniatures.enlarge(each.shape), each) for each in small)
+
+
+def _least_squares(op: Any, a: Tensor, b: Tensor, *args: Any, driver: str | None = None) -> Any:
+    if driver in ("gelsd", "gelss") and a.dim() > 1 and a.shape[-2] > a.shape[-1]:
+        raise NotImplementedError("whether these drivers return residuals depends on the rank")
+    solution, *rest = _computed_by_cpu(op, a, b, *args, driver=driver)
+    # LAPACK writes the solution over a copy of `b` that has room for either.
+    rows, columns = a.shape[-2:]
+    dim = solution.dim() - 1 if solution.dim() < a.dim() else solution.dim() - 2
+    room = [*solution.shape[:dim], max(rows, columns), *solution.shape[dim + 1 :]]
+    order = [*range(dim), *range(dim + 1, len(room)), dim]
+    buffer = torch.empty_permuted(room, order, dtype=solution.dtype, device=solution.device)
+    return buffer.narrow(dim, 0, columns), *rest
+
+
+def _in_input_format(op: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    result = op(tensor, *args, **kwargs)
+    return torch.empty_like(result, memory_format=suggest_memory_format(tensor))
+
+
+def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return op(*args, **kwargs).contiguous()
+
+
+def _convolution(op: Any, tensor: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    result = op(tensor, weight, bias, *rest)
+    if tensor.dim() > 3:
+        memory_format = cpu_convolution_format(tensor, weight, *rest)
+        return torch.empty_like(result, memory_format=memory_format)
+    # One dimension is done as two, on a contiguous input.
+    stride, padding, dilation, transposed, output_padding, groups = rest
+    rest = ([1, *stride], [0, *padding], [1, *dilation], transposed, [0, *output_padding], groups)
+    tensor, weight = tensor.contiguous().unsqueeze(2), weight.unsqueeze(2)
+    memory_format = cpu_convolution_format(tensor, weight, *rest)
+    return torch.empty_like(result.unsqueeze(2), memory_format=memory_format).squeeze(2)
+
+
+def _ctc_loss(op: Any, log_probs: Tensor, targets: Tensor, *args: Any) -> Any:
+    """The second result is a workspace for backward. Its width here is an upper bound."""
+    steps, batch, _ = log_probs.shape
+    for lengths in args[:2]:
+        if (lengths.numel() if isinstance(lengths, Tensor) else len(lengths)) != batch:
+            raise RuntimeError("input_lengths and target_lengths must be of size batch_size")
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 2 * targets.shape[-1] + 1)
+
+
+def _ctc_loss_backward(op: Any, grad: Tensor, log_probs: Tensor, *args: Any) -> Tensor:
+    return log_probs.new_empty(log_probs.shape)
+
+
+_KERNELS: dict[Any, Kernel] = {
+    aten.floor_divide.default: _pointwise,
+    aten.native_dropout_backward.default: _pointwise,
+    aten.native_batch_norm.default: _laid_out_by_cpu,
+    aten._native_batch_norm_legit.default: _laid_out_by_cpu,
+    aten._native_batch_norm_legit.no_stats: _laid_out_by_cpu,
+    aten._batch_norm_with_update.default: _laid_out_by_cpu,
+    aten._fft_c2c.default: _laid_out_by_cpu,
+    aten._fft_c2r.default: _laid_out_by_cpu,
+    aten._fft_r2c.default: _laid_out_by_cpu,
+    aten._linalg_svd.default: _laid_out_by_cpu,
+    aten.linalg_eig.default: _laid_out_by_cpu,
+    aten.geqrf.default: _computed_by_cpu,
+    aten.linalg_lstsq.default: _least_squares,
+    aten.channel_shuffle.default: _in_input_format,
+    aten.pixel_shuffle.default: _in_input_format,
+    aten.pixel_unshuffle.default: _in_input_format,
+    aten.max_unpool2d.default: _in_input_format,
+    aten.reflection_pad2d.default: _in_input_format,
+    aten.reflection_pad3d.default: _in_input_format,
+    aten.replication_pad2d.default: _in_input_format,
+    aten.replication_pad3d.default: _in_input_format,
+    aten.normal.Tensor_Tensor: _contiguous,
+    aten.normal.Tensor_float: _contiguous,
+    aten.normal.float_Tensor: _contiguous,
+    aten.view_copy.default: lambda op, tensor, size: op(tensor.contiguous(), size),
+    aten.convolution.default: _convolution,
+    aten._ctc_loss.default: _ctc_loss,
+    aten._ctc_loss.Tensor: _ctc_loss,
+    aten._ctc_loss_backward.default: _ctc_loss_backward,
+    aten._ctc_loss_backward.Tensor: _ctc_loss_backward,
+}
