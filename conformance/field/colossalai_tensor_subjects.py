@@ -8,7 +8,9 @@ analyzer = load_original("colossalai._analyzer._subclasses.meta_tensor").MetaTen
 
 SUBJECTS = [
     TensorSubject(
-        name="colossalai_profiler_meta", wrap=lambda t: profiler(t, fake_device=t.device), unwrap=None
+        name="colossalai_profiler_meta",
+        wrap=lambda t: profiler(t, fake_device=t.device),
+        unwrap=None,
     ),
     TensorSubject(name="colossalai_analyzer_meta", wrap=analyzer, unwrap=None),
 ]

@@ -81,7 +81,7 @@ def pickle(trial: TensorTrial) -> Iterator[Cases]:
 
 @program_law("lifecycle.save")
 def save(trial: TensorTrial) -> Iterator[Cases]:
-    """``torch.save`` gives a file that loads whole with ``weights_only=True``, its class allowed."""
+    """A saved file loads whole with ``weights_only=True``, once its class is allowed."""
     steps = ["reload(x, type(x))", "reload({'weight': x}, type(x))['weight']"]
     return _journeys(kit_for(trial), {"save": steps}, exactly=True)
 
@@ -170,7 +170,7 @@ def flatten(trial: TensorTrial) -> Iterator[Cases]:
 
 @program_law("lifecycle.compile", patience=6)
 def compiles(trial: TensorTrial) -> Iterator[Cases]:
-    """Under ``torch.compile`` with ``aot_eager``, an op gives its eager result for each new tensor."""
+    """Under ``torch.compile`` with ``aot_eager``, an op gives its eager result for each tensor."""
     kit = kit_for(trial)
     for line in ("F.linear(input=a, weight=x, bias=b)", "torch.mul(input=x, other=2)", "x.clone()"):
         call = build(line, kit.shape, kit.dtype)

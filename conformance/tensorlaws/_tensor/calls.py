@@ -120,16 +120,15 @@ class Call:
 
 def op_of(line: str) -> str:
     """The op that a line of the catalog tests."""
-    found = re.match(r"\s*(\w+): ", line) or re.match(r"[\w.\s]*?(\w+)\(", line)
+    found = re.match(r"(\w+): ", line) or re.match(r"[\w.]*?(\w+)\(", line)
     assert found is not None, line
     return found[1]
 
 
 def by_op(*lists: Sequence[str]) -> dict[str, list[str]]:
     grouped: dict[str, list[str]] = {}
-    for line in (line.strip() for lines in lists for line in lines):
-        if line:
-            grouped.setdefault(op_of(line), []).append(line)
+    for line in (line for lines in lists for line in lines):
+        grouped.setdefault(op_of(line), []).append(line)
     return grouped
 
 

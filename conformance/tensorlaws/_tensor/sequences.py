@@ -10,8 +10,8 @@ from tensorlaws._tensor.kit import REJECTED, Kit, result_of
 from tensorlaws._tensor.layouts import Shape
 from tensorlaws._tensor.program import Program
 
-_WRITES = {line.strip() for line in catalog.WRITES}
-_VIEWS = {line.strip() for line in catalog.VIEWS}
+_WRITES = set(catalog.WRITES)
+_VIEWS = set(catalog.VIEWS)
 # A rounding error in an earlier step can move these by a whole unit, or without bound.
 _ABRUPT = {
     *("sign", "floor", "round", "remainder", "floor_divide", "div", "addcdiv", "reciprocal"),
