@@ -131,6 +131,7 @@ no_autocast: Callable[[], Any] = functools.partial(
 _storage_at = torch_name("torch._C._construct_storage_from_data_pointer")
 _blank_tensor = torch_name("torch._C._acc.create_empty_tensor")
 _set_storage = redispatcher(aten("set_.source_Storage_storage_offset"))
+_dispatch_keys = torch_name("torch._C._dispatch_keys")
 _set_conj = torch_name("torch._C._set_conj")
 _set_neg = torch_name("torch._C._set_neg")
 new_storage = torch_name("torch._C.StorageBase").__new__
@@ -157,12 +158,18 @@ def set_storage(
     return _set_storage(CPU_KEYS, tensor, storage, offset, shape, stride)
 
 
+def is_dense_on_cpu_or_sim(tensor: torch.Tensor) -> bool:
+    """Judged by dispatch keys, since a subclass can answer ``device`` as it likes."""
+    keys = _dispatch_keys(tensor)
+    return keys.has(CPU_KEY) or keys.has(SIM_KEY)
+
+
 def copy_lazy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
     _set_conj(target, source.is_conj())
     _set_neg(target, source.is_neg())
 
 
-def _words(storage: torch.UntypedStorage) -> Any:
+def storage_words(storage: torch.UntypedStorage) -> Any:
     """The first machine words of the C++ object, which has more than these."""
     return (ctypes.c_size_t * 10).from_address(storage._cdata)
 
@@ -172,7 +179,7 @@ def _storage_fields() -> tuple[int, int]:
     """Where a storage keeps its address and its size, found by planting known values."""
     address, nbytes = 0x5A5A5A40, 0x1B1B1B1B
     probe = storage_at(address, torch.device("cpu"), nbytes)
-    words = list(_words(probe))
+    words = list(storage_words(probe))
     if words.count(address) != 1 or words.count(nbytes) != 1:
         raise ImportError(
             f"tensorlaws cannot resize a sim storage on torch {torch.__version__}. "
@@ -187,7 +194,7 @@ def repoint(storage: torch.UntypedStorage, address: int, nbytes: int) -> None:
     Torch resizes a storage only through a C++ allocator, and a Python device has none.
     """
     address_field, size_field = _storage_fields()
-    words = _words(storage)
+    words = storage_words(storage)
     words[address_field], words[size_field] = address, nbytes
 
 

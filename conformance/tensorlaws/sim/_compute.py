@@ -1,50 +1,55 @@
 """The one kernel behind every computing op: the CPU's kernel, run on aliases of the operands."""
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from tensorlaws._private import sim as private
-from tensorlaws.sim import _host, _random, _streams, _tensors, _watch
+from tensorlaws.sim import _host, _mixing, _random, _streams, _tensors, _watch
 from tensorlaws.sim._regions import Region, region_of
 from tensorlaws.sim._registry import kernel, register, sim_kernels
 from tensorlaws.sim._schemas import Schema, Slot, schema
 
 # These have one kernel for all devices, which calls device-specific code that sim cannot supply.
-_ALSO_ON_THE_HOST = {"convolution", "convolution_backward"}
-
-_INDEXING = {"index", "_index_put_impl_"}
-_HOST_ARGUMENTS = {"input_lengths", "target_lengths"}  # of ctc_loss
+_ALSO_ON_THE_HOST = {"convolution", "convolution_backward", "mode.values"}
 
 
 def register_all() -> None:
     for name in private.aten_names():
+        if name.startswith("_to_sparse") and private.has_kernel(f"aten::{name}", "CPU"):
+            register(name, functools.partial(_refuse_layout, "to_sparse"))
         on_the_host = name in _ALSO_ON_THE_HOST or private.has_kernel(f"aten::{name}", "CPU")
         if on_the_host and name not in sim_kernels:
             register(name, kernel(functools.partial(run, name)))
             _watch.watched.append(name)
 
 
+def _refuse_layout(op: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"{op} is not implemented on sim, which has dense tensors only")
+
+
 def run(overload: str, /, *args: Any, **kwargs: Any) -> Any:
     op = schema(overload)
     call = _Call(op)
-    operands = list(args)
+    operands, options = list(args), dict(kwargs)
     for slot in op.slots:
         if slot.position < len(operands):
             operands[slot.position] = call.lower(operands[slot.position], slot)
         elif slot.name in kwargs:
-            kwargs[slot.name] = call.lower(kwargs[slot.name], slot)
+            options[slot.name] = call.lower(kwargs[slot.name], slot)
+    if call.has_host_operands:
+        _mixing.check(op, args, kwargs)
     if call.has_numbers and not op.call_accepts_numbers:
         op.restore_numbers(operands)
     if "device" in kwargs:
-        _streams.check_device(kwargs.pop("device"))
+        _streams.check_device(options.pop("device"))
     try:
         if op.seeded:
             with _random.as_default_generator():
-                result = op.call(*operands, **kwargs)
+                result = op.call(*operands, **options)
         else:
-            result = op.call(*operands, **kwargs)
+            result = op.call(*operands, **options)
     finally:
         call.follow_resizes()
     result = call.lift(result)
@@ -62,6 +67,8 @@ class _Call:
         self.access = self.timeline.queue(op.name)
         self.synchronizes = op.synchronizes
         self.has_numbers = False
+        self.has_host_operands = False
+        self.host_target: torch.Tensor | None = None
         self.written: list[tuple[torch.Tensor, torch.Tensor, Region]] = []
         self.storages: list[tuple[torch.Tensor, torch.UntypedStorage]] = []  # host, device
 
@@ -71,10 +78,15 @@ class _Call:
         if not isinstance(value, torch.Tensor):
             self.has_numbers |= value is not None
             return value
-        if slot.name == "indices" and value.dtype in (torch.bool, torch.uint8):
-            self.synchronizes |= self.op.name == "index"
+        if slot.name == "indices" and self.op.name in _mixing.INDEXING:
+            # CUDA uploads CPU indices, and reads back how many elements a mask selects.
+            is_mask = value.dtype in (torch.bool, torch.uint8)
+            self.synchronizes |= value.is_cpu or (is_mask and self.op.name == "index")
         if value.is_cpu:
-            self._admit_host_operand(value, slot)
+            _host.touch(value, self.op.name, slot.written)
+            if slot.written:
+                self.host_target, self.synchronizes = value, True
+            self.has_host_operands = True
             return value
         storage, region = value.untyped_storage(), region_of(value)
         block = _tensors.block_of(storage, self.timeline)
@@ -87,21 +99,6 @@ class _Call:
             self.written.append((value, alias, region))
         return alias
 
-    def _admit_host_operand(self, tensor: torch.Tensor, slot: Slot) -> None:
-        """Refuse a CPU tensor wherever CUDA does."""
-        if self.op.name in _INDEXING and slot.name == "self":
-            raise RuntimeError(
-                "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
-            )
-        is_index = self.op.name in _INDEXING and slot.name == "indices"
-        is_scalar = tensor.dim() == 0 and not slot.written and slot.name not in ("index", "indices")
-        if not (is_index or is_scalar or slot.name in _HOST_ARGUMENTS):
-            raise RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"sim:0 and cpu! (when checking argument {slot.name} of {self.op.name})"
-            )
-        _host.touch(tensor, self.op.name, writes=False)
-
     def follow_resizes(self) -> None:
         for tensor, alias, region in self.written:
             if (resized := region_of(alias)) != region:
@@ -112,13 +109,13 @@ class _Call:
     def lift(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
             return type(result)(self.lift(item) for item in result)
-        if not isinstance(result, torch.Tensor):
+        if not isinstance(result, torch.Tensor) or result is self.host_target:
             return result
         for tensor, alias, _ in self.written:
             if result is alias:
                 return tensor
         if result.layout != torch.strided or result.is_nested or result.is_quantized:
-            raise NotImplementedError(f"{self.op.name} is not implemented on sim: it is dense only")
+            _refuse_layout(self.op.name)
         memory, region = result.untyped_storage(), region_of(result)
         for host, storage in self.storages:
             if host.untyped_storage() is memory:

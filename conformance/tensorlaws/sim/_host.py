@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tensorlaws._private import sim as private
+from tensorlaws._private import sim_pinning
 from tensorlaws.sim._ordering import HOST, Access, Clock, History, finish, lock
 from tensorlaws.sim._regions import Region, bytes_needed, overlap, region_of
 from tensorlaws.sim._registry import kernel, library
@@ -104,7 +105,8 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool:
-    return hasattr(tensor.untyped_storage(), _PINNED)
+    storage = tensor.untyped_storage()
+    return hasattr(storage, _PINNED) or sim_pinning.was_allocated_pinned(storage)
 
 
 def _pinned_copy(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
@@ -114,5 +116,6 @@ def _pinned_copy(tensor: torch.Tensor, device: torch.device | None = None) -> to
 
 
 def register_all() -> None:
+    sim_pinning.supply_allocator()
     library().impl("is_pinned", kernel(_is_pinned), "CPU")
     library().impl("_pin_memory", kernel(_pinned_copy), "CPU")

@@ -11,7 +11,7 @@ from tensorlaws._private import sim as private
 from tensorlaws.sim import _streams, _tensors
 from tensorlaws.sim._memory import ledger
 from tensorlaws.sim._regions import bytes_needed, region_of
-from tensorlaws.sim._registry import Kernel, kernel, register
+from tensorlaws.sim._registry import Kernel, kernel, library, register
 from tensorlaws.sim._schemas import schema
 
 # The CPU kernels of these never look at the data, so they serve any device.
@@ -41,6 +41,14 @@ def register_all() -> None:
     }
     for name, function in kernels.items():
         register(name, kernel(function))
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        library().impl("_has_compatible_shallow_copy_type", _can_exchange_data, key)
+
+
+@private.hide_from_compiler
+def _can_exchange_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Allow ``p.data = p.data.to(device)``, which also keeps ``Module.to`` from cutting ties."""
+    return private.is_dense_on_cpu_or_sim(tensor) and private.is_dense_on_cpu_or_sim(other)
 
 
 def _empty(overload: str, *args: Any, device: Any = None, **options: Any) -> torch.Tensor:
