@@ -1,54 +1,60 @@
 """The report in the terminal."""
 
+import re
 import textwrap
-from collections import Counter
 from collections.abc import Iterable
 
-from tensorlaws._lanes import LANES
-from tensorlaws._report.model import Report, by_cause
-from tensorlaws._result import VERDICTS, Result
+from tensorlaws._report.judgement import Change, Judgement
+from tensorlaws._report.model import Report, by_cause, first_few, label
+from tensorlaws._result import Result
+
+# Control characters, those that reorder text, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from a subject, with whatever could garble a screen or a file spelled out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def describe_failures(results: Iterable[Result]) -> str:
     """One entry for each cause that fails the run."""
-    return "\n\n".join(_entry(group) for group in by_cause(r for r in results if r.fails))
+    return "\n\n".join(describe_cause(group) for group in by_cause(r for r in results if r.fails))
 
 
-def _entry(group: list[Result]) -> str:
+def describe_cause(group: list[Result]) -> str:
     first, *others = group
-    heading = (first.verdict.upper(), first.subject, first.law, first.op, first.device)
+    # A required op that was refused, or an entry of `known` that is stale, has a milder verdict.
+    verdict = first.verdict.upper() if first.verdict != "pass" else "STALE"
+    heading = (verdict, first.subject, first.law, first.op, first.device)
     lines = ["  ".join(filter(None, heading)), textwrap.indent(first.message, "  ")]
-    if others:
-        names = list(dict.fromkeys(f"{r.law}[{r.op}]" if r.op else r.law for r in others))
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        lines.append(f"  same cause: {', '.join(names[:3])}{more}")
+    if names := [label(result) for result in others if label(result) != label(first)]:
+        lines.append(f"  same cause: {first_few(names)}")
+    if lanes := [result.device for result in others if result.device != first.device]:
+        lines.append(f"  also on: {first_few(lanes)}")
     if first.repro:
         lines.append(f"  reproduce: python {first.repro}")
-    return "\n".join(lines)
+    return printable("\n".join(lines))
 
 
-def describe_counts(report: Report) -> str:
-    """A table of verdicts for each subject and lane, then what the run was."""
-    counts: dict[tuple[str, str], Counter[str]] = {}
-    for result in report.results:
-        row = counts.setdefault((result.subject, result.device), Counter())
-        row.update({result.verdict: 1, "cases": result.cases})
-    columns = (*VERDICTS, "cases")
-    rows = [("subject", "lane", *columns)]
-    rows += [(*key, *(str(row[column]) for column in columns)) for key, row in counts.items()]
+def describe_change(change: Change) -> str:
+    return printable(f"{change.kind}  {change.heading}\n{textwrap.indent(change.detail, '  ')}")
+
+
+def _counts(report: Report) -> str:
+    rows = report.table()
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines += ["", ", ".join(f"{name} {version}" for name, version in report.versions.items())]
-    absent = ", ".join(lane for lane in LANES if lane not in report.lanes) or "none"
-    shard = f", shard {report.shard}" if report.shard else ""
-    lines.append(f"profile {report.profile}, seed {report.seed}{shard}; lanes not run: {absent}")
-    return "\n".join(lines)
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def describe(report: Report) -> str:
-    causes = len(by_cause(result for result in report.results if result.fails))
-    closing = [f"NOT CHECKED  {gap}" for gap in report.gaps()]
-    if causes:
-        closing.append(f"FAULTS: {causes} {'cause' if causes == 1 else 'causes'}")
-    parts = (describe_failures(report.results), describe_counts(report), "\n".join(closing))
-    return "\n\n".join(filter(None, parts)) + ("\n\nCONFORMS" if report.conforms else "")
+def describe(judgement: Judgement) -> str:
+    closing = [f"note: {note}" for note in judgement.notes]
+    closing += [f"NOT CHECKED  {gap}" for gap in judgement.gaps]
+    parts = [
+        describe_failures(judgement.failing),
+        *map(describe_change, judgement.changes),
+        _counts(judgement.report),
+        "\n".join(judgement.report.settings()),
+        "\n".join([*closing, judgement.headline]),
+    ]
+    return printable("\n\n".join(filter(None, parts)))

@@ -1,10 +1,32 @@
 """From targets, lanes and law patterns to the list of jobs."""
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensorlaws._law import matching
 from tensorlaws._run.supervisor import Job, supervisor
 from tensorlaws._settings import UsageError
+
+
+@dataclass(frozen=True)
+class Plan:
+    jobs: list[Job]
+    libraries: dict[str, dict[str, str]]  # the versions of what each subject comes from
+
+    def shard(self, index: int, count: int) -> list[Job]:
+        """Jobs are dealt out in turn, so that each shard has some of every family."""
+        if count > len(self.jobs):
+            raise UsageError(
+                f"--shard {index}/{count}: a shard would be empty, as the run splits into "
+                f"{len(self.jobs)} at most"
+            )
+        return self.jobs[index - 1 :: count]
+
+    def digest(self) -> str:
+        """The same on any machine that deals out the same jobs."""
+        jobs = [(job.subject, job.law, job.lane) for job in self.jobs]
+        return hashlib.sha256(ascii(jobs).encode()).hexdigest()[:12]
 
 
 def plan(
@@ -14,10 +36,11 @@ def plan(
     profile: str,
     seed: int,
     timeout: float | None = None,
-) -> list[Job]:
+) -> Plan:
     """Jobs in an order that seldom changes the worker. Every target and lane is opened first."""
     wanted = matching(patterns)
     homes: dict[str, str] = {}
+    libraries = {}
     batches = []
     for lane in lanes:
         for target in targets:
@@ -26,6 +49,7 @@ def plan(
                 name, own_target = subject["name"], subject["target"]
                 if homes.setdefault(name, own_target) != own_target:
                     raise UsageError(f"{homes[name]} and {own_target} have the same name")
+                libraries[name] = subject.get("libraries", {})
                 laws = [law for law in wanted if law in subject["laws"]]
                 batch += [Job(own_target, name, law, lane, profile, seed, timeout) for law in laws]
             batches.append(batch)
@@ -35,4 +59,4 @@ def plan(
             f"no law that matches {', '.join(patterns)} applies to {', '.join(homes)} "
             f"on {', '.join(lanes)}"
         )
-    return jobs
+    return Plan(jobs, libraries)
