@@ -5,13 +5,14 @@ from types import ModuleType
 from typing import Any
 
 from tensorlaws._allocation import own_garbage
-from tensorlaws._findings import Crash, Unfit, Wrong
+from tensorlaws._findings import Wrong
 from tensorlaws._lanes import ACCELERATORS, WITH_DATA
-from tensorlaws._law import Cases, Check, Trial, law
+from tensorlaws._law import Cases, Check, law
 from tensorlaws._offload import catalog, drawn, templates
+from tensorlaws._offload.judge import Engine, matches_plain, schedule_matches_plain
 from tensorlaws._offload.memory import PADDING, budget_watcher, bytes_held, mib
 from tensorlaws._offload.program import Program, each, programs_in
-from tensorlaws._offload.running import is_faulty, matches_plain, require, run_both
+from tensorlaws._offload.running import require, run_both
 from tensorlaws._offload.scenarios import (
     access,
     backward,
@@ -25,13 +26,11 @@ from tensorlaws._offload.scenarios import (
 from tensorlaws._offload.stage import PLAIN, Stage
 from tensorlaws._subjects.offload import OffloadSubject
 
-Engine = Trial[OffloadSubject]
-
 
 def offload_law(
     name: str, cases: Callable[[Engine], Iterable[Cases]], **options: Any
 ) -> Callable[[Check], Check]:
-    options = {"lanes": WITH_DATA, "when": lambda subject: 1 in subject.ranks, **options}
+    options = {"lanes": WITH_DATA, "when": lambda subject: subject._runs_alone, **options}
     return law(f"offload.{name}", OffloadSubject, cases, **options)
 
 
@@ -78,10 +77,7 @@ def backward_passes(trial: Engine, program: Program) -> None:
 
 
 def _updates(trial: Engine) -> list[Cases]:
-    owns = [False, True] if trial.subject.optimizer else [False]
-    optimizers = (
-        templates.of_optimizer(name, own) for own in owns for name in templates.OPTIMIZERS
-    )
+    optimizers = templates.of_optimizers(trial.subject, templates.OPTIMIZERS)
     return each(*optimizers, *programs_in(updates))
 
 
@@ -123,20 +119,7 @@ def _schedules(trial: Engine) -> Iterable[Cases]:
 @offload_law("schedules", _schedules)
 def schedules(trial: Engine, program: Program) -> None:
     """Any order of forward, backward, step, evaluate, save and fail gives the plain results."""
-    try:
-        matches_plain(trial, program)
-    except (Wrong, Crash) as fault:
-        # A layer that fails by itself is offload.layers' to report, and would hide other faults.
-        if broken := _broken_layer(trial, program):
-            raise Unfit(f"the subject fails on {broken} alone") from fault
-        raise
-
-
-def _broken_layer(trial: Engine, program: Program) -> str | None:
-    def fails(name: str) -> bool:
-        return is_faulty(trial, templates.of_layer(trial.subject, name, catalog.LAYERS[name]))
-
-    return None if fails("Linear") else next(filter(fails, drawn.layers_in(program)), None)
+    schedule_matches_plain(trial, program)
 
 
 @offload_law("races", written_in(streams), lanes=ACCELERATORS)
@@ -156,7 +139,7 @@ def budget_holds(trial: Engine, program: Program) -> None:
         run_both(trial, program, budget_watcher)
 
 
-@offload_law("host_memory", lambda trial: each(*templates.holdings(rows=1)))
+@offload_law("host_memory", lambda trial: each(*templates.holdings()))
 def host_memory(trial: Engine, program: Program) -> None:
     """An engine holds at most 1.25 times its data in host memory, with pinned blocks rounded up."""
     require(trial.subject, program)

@@ -11,7 +11,7 @@ from tensorlaws._offload.program import Program
 
 
 class Step(NamedTuple):
-    """Lines in which ``{rows}`` is the size of a batch and ``{layer}`` one of the drawn layers."""
+    """Lines in which ``{layer}`` is one of the drawn layers."""
 
     source: str
     needs: tuple[str, ...] = ()
@@ -21,14 +21,14 @@ _TRAINING = ("training",)
 
 # Steps that every rank can take. Simpler ones come first, since cases shrink that way.
 _COMMON = [
-    Step("see_rows(infer(model, {rows}))"),
-    Step("model.eval()\nsee_rows(infer(model, {rows}))\nmodel.train()"),
-    Step("loss(model(batch({rows}))).backward()", _TRAINING),
-    Step("train(model, optimizer, rows={rows})", _TRAINING),
-    Step("loss(model(batch({rows}))).backward()\noptimizer.step()", _TRAINING),
+    Step("see(infer(model))"),
+    Step("model.eval()\nsee(infer(model))\nmodel.train()"),
+    Step("loss(model(batch())).backward()", _TRAINING),
+    Step("train(model, optimizer)", _TRAINING),
+    Step("loss(model(batch())).backward()\noptimizer.step()", _TRAINING),
     Step("optimizer.step()\noptimizer.zero_grad()", _TRAINING),
     Step("optimizer.zero_grad(set_to_none=False)", _TRAINING),
-    Step("(loss(model(batch({rows}))) + loss(model(batch({rows})))).backward()", _TRAINING),
+    Step("(loss(model(batch())) + loss(model(batch()))).backward()", _TRAINING),
     Step("see(gradients(model))", _TRAINING),
     Step("see(state(model))", ("state_dict",)),
 ]
@@ -61,7 +61,7 @@ _BUDGETS = [BUDGET, BUDGET + 4100, 2 * BUDGET, 100 * BUDGET]
 
 @st.composite
 def _programs(
-    draw: st.DrawFn, layers: list[str], steps: list[Step], waives: Mapping[str, str], rows: int
+    draw: st.DrawFn, layers: list[str], steps: list[Step], waives: Mapping[str, str], ranks: int
 ) -> Program:
     chosen = draw(st.lists(st.sampled_from(layers), min_size=1, max_size=3))
     members = "".join(f"    {layer},\n" for layer in chosen)
@@ -73,28 +73,27 @@ def _programs(
     # Hypothesis favours short lists, and faults need history: so join several.
     parts = draw(st.tuples(*[st.lists(placed, max_size=4)] * 3))
     schedule = [
-        step.source.format(rows=rows, layer=f"layers(model)[{index}]")
+        step.source.format(layer=f"layers(model)[{index}]")
         for part in parts
         for step, index in part
     ]
     if "model.load_state_dict(saved)" in schedule:
         lines.append("saved = through_file(model.state_dict())")
-    lines += [*schedule, f"see_rows(infer(model, {rows}))"]
+    lines += [*schedule, "see(infer(model))"]
     if "training" not in waives:
         lines += ["see(gradients(model))", "see(weights(model))"]
-    return Program("\n".join(lines))
+    return Program("\n".join(lines), ranks=ranks)
 
 
 def alone(waives: Mapping[str, str], failures: bool) -> st.SearchStrategy[Program]:
     """Schedules for one process."""
     steps = _ALONE + _FAILURES * 2 if failures else _ALONE
-    programs = _programs(list(SMOOTH.values()), steps, waives, rows=4)
-    return programs.map(lambda program: Program(program.source.replace("see_rows(", "see(")))
+    return _programs(list(SMOOTH.values()), steps, waives, ranks=0)
 
 
-def shared(waives: Mapping[str, str], rows: int) -> st.SearchStrategy[Program]:
-    """Schedules for ranks that share each batch of ``rows``."""
-    return _programs(list(ROW_BY_ROW.values()), _COMMON, waives, rows)
+def shared(waives: Mapping[str, str], ranks: int) -> st.SearchStrategy[Program]:
+    """Schedules for ranks that share each batch."""
+    return _programs(list(ROW_BY_ROW.values()), _COMMON, waives, ranks)
 
 
 def layers_in(program: Program) -> list[str]:

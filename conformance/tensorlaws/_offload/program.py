@@ -14,6 +14,10 @@ _GUIDE = """\
 # module.to(device); in the other it is the subject's. Net(*layers) puts the layers between stacks
 # of Linear that fill the budget. tensorlaws/_offload/vocabulary.py has the other names.
 """
+_RANKS_GUIDE = """\
+# The subject's run has several ranks. batch() gives each rank its own rows, and the plain run
+# those of all ranks. infer() and randn() give every rank the same numbers.
+"""
 
 
 @dataclass(frozen=True)
@@ -21,29 +25,21 @@ class Program:
     source: str
     needs: tuple[str, ...] = ()  # the promises that it relies on
     op: str | None = None
+    ranks: int = 0  # the processes that run it; 0 runs it in this one
+    earlier: "Program | None" = None  # runs first, and saves what this one loads
 
-    def literal(self) -> str:
+    def definition(self) -> str:
+        guide = _GUIDE + (_RANKS_GUIDE if self.ranks else "")
+        return f"from {__name__} import Program\n\n{guide}case = {self._literal()}"
+
+    def _literal(self) -> str:
         text = self.source.strip().replace("\\", "\\\\").replace('"""', r"\"\"\"")
-        return f'Program("""\n{text}\n""", needs={self.needs}, op={self.op!r})'
-
-    def definition(self) -> str:
-        return f"from {__name__} import Program\n\n{_GUIDE}case = {self.literal()}"
-
-
-@dataclass(frozen=True)
-class Spread:
-    """Programs that run one after another, each on its own number of ranks."""
-
-    parts: tuple[tuple[int, Program], ...]
-    op: str | None = None
-
-    def definition(self) -> str:
-        parts = "".join(f"({size}, {program.literal()}), " for size, program in self.parts)
-        return (
-            f"from {__name__} import Program, Spread\n\n{_GUIDE}"
-            "# Before each program stand its ranks. batch() gives each its share of the rows.\n"
-            f"case = Spread(({parts.strip()}), op={self.op!r})"
-        )
+        options = f"needs={self.needs}, op={self.op!r}"
+        if self.ranks:
+            options += f", ranks={self.ranks}"
+        if self.earlier is not None:
+            options += f", earlier={self.earlier._literal()}"
+        return f'Program("""\n{text}\n""", {options})'
 
 
 F = TypeVar("F", bound=Callable[[], None])

@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from tensorlaws._findings import Crash, Finding, Unfit, Waived, Wrong, summary
+from tensorlaws._findings import Finding, Unfit, Waived, Wrong, summary
 from tensorlaws._law import Trial
 from tensorlaws._offload import models, vocabulary
 from tensorlaws._offload.program import Program
@@ -68,18 +68,20 @@ def _finding(error: Exception, stage: Stage) -> Finding:
     if stage.subject is PLAIN:
         return Unfit(f"in plain torch, {call} raised {summary(error)}")
     finding = stage.subject._judge_error(error, call)
+    if "autograd/graph.py" in (finding.cause or ""):
+        finding.cause = None  # whatever fails inside a backward pass is raised at that one line
     return Wrong(finding.message, finding.cause) if is_race(error) else finding
 
 
-def compare(got: list[Seen], right: list[Seen]) -> None:
-    for mine, plain in zip(got, right, strict=False):
-        if mine.call != plain.call:
-            raise Wrong(f"the program reached {mine.call}; plain torch reaches {plain.call}")
-        if found := difference(mine.value, plain.value, plain.tolerance):
+def compare(got: list[Seen], right: list[Seen], source: str = "plain torch") -> None:
+    for mine, other in zip(got, right, strict=False):
+        if mine.call != other.call:
+            raise Wrong(f"the program reached {mine.call}; {source} reaches {other.call}")
+        if found := difference(mine.value, other.value, other.tolerance):
             cause = "a meta tensor in place of data" if found.got == repr(NoData()) else None
-            raise Wrong(f"{mine.call} gave {found}; plain torch gives {found.right}", cause)
+            raise Wrong(f"{mine.call} gave {found}; {source} gives {found.right}", cause)
     if len(got) != len(right):
-        raise Wrong(f"the program saw {len(got)} values; plain torch sees {len(right)}")
+        raise Wrong(f"the program saw {len(got)} values; {source} sees {len(right)}")
 
 
 def require(subject: OffloadSubject, program: Program) -> None:
@@ -103,47 +105,3 @@ def run_both(
         compare(stage.seen, right[: len(stage.seen)])  # a wrong answer outranks a later error
         raise
     compare(stage.seen, right)
-
-
-_SIMPLEST = (
-    Program("model = manage(Net(linear()))\nsee(infer(model))\nsee(infer(model))", op="inference"),
-    Program(
-        "model = manage(Net(linear()))\ntrain(model, optimizer_for(model, lr=0.1), steps=2)\n"
-        "see([gradients(model), weights(model), infer(model)])",
-        needs=("training",),
-        op="training",
-    ),
-)
-
-
-def matches_plain(trial: Trial[OffloadSubject], program: Program) -> None:
-    """Raise unless the subject's run sees what the plain run sees."""
-    try:
-        run_both(trial, program)
-    except (Wrong, Crash) as fault:
-        fault.cause = _basic_fault(trial, program) or fault.cause
-        raise
-
-
-def is_faulty(trial: Trial[OffloadSubject], program: Program) -> bool:
-    """Whether a program that explains other faults is wrong or crashes. Each runs once."""
-    key = f"offload: {program.source}"
-    if key not in trial.cache:
-        try:
-            run_both(trial, program)
-            trial.cache[key] = False
-        except Finding as finding:
-            trial.cache[key] = isinstance(finding, Wrong | Crash)
-    return bool(trial.cache[key])
-
-
-def _basic_fault(trial: Trial[OffloadSubject], program: Program) -> str | None:
-    """An engine that fails on a stack of Linear fails everywhere, and that is one fault."""
-    for simplest in _SIMPLEST:
-        if (not simplest.needs or _trains(program)) and is_faulty(trial, simplest):
-            return f"{simplest.op} of a stack of Linear"
-    return None
-
-
-def _trains(program: Program) -> bool:
-    return "train(" in program.source or ".backward(" in program.source

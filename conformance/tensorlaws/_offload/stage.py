@@ -11,6 +11,7 @@ from tensorlaws._offload.values import Seen
 from tensorlaws._subjects.offload import OffloadSubject
 
 FILENAME = "<program>"
+PLANNED_DEATH = 77  # the exit status of a rank that a program ends
 
 PLAIN = OffloadSubject(name="plain torch", manage=lambda module, device, budget: module.to(device))
 

@@ -1,5 +1,7 @@
 """Programs that differ only in a layer, an expression or an optimizer."""
 
+from collections.abc import Iterable, Iterator
+
 from tensorlaws._offload.program import Program
 from tensorlaws._subjects.offload import OffloadSubject
 
@@ -57,13 +59,15 @@ see(weights(model))
 """
 
 
-def of_optimizer(name: str, own: bool) -> Program:
-    """Training with the engine's own optimizer, or with torch's on ``model.parameters()``."""
-    kind, options = OPTIMIZERS[name].split(", ", 1)
-    if own:
-        return Program(_STEPS.format(optimizer=f"optimizer_for(model, {kind}, {options})"), op=name)
-    stock = f"{kind}(model.parameters(), {options})"
-    return Program(_STEPS.format(optimizer=stock), op=f"stock_{name}")
+def of_optimizers(subject: OffloadSubject, names: Iterable[str]) -> Iterator[Program]:
+    """Training with torch's optimizers on ``model.parameters()``, and with the engine's own."""
+    for name in names:
+        kind, options = OPTIMIZERS[name].split(", ", 1)
+        made = {f"stock_{name}": f"{kind}(model.parameters(), {options})"}
+        if subject.optimizer is not None:
+            made[name] = f"optimizer_for(model, {kind}, {options})"
+        for op, optimizer in made.items():
+            yield Program(_STEPS.format(optimizer=optimizer), ("training",), op)
 
 
 _OUT_OF_MEMORY = """
@@ -111,14 +115,13 @@ def budgeted_steps(subject: OffloadSubject) -> Program:
 
 # 48 weights, each just over 64 KiB. Each program goes one stage further than the one before.
 _WEIGHTS = "model = manage(Net(depth=24, width=129), budget=2**19)\n"
-_GRADIENTS = f"{_WEIGHTS}loss(model(batch({{rows}}, 129))).backward()\n"
+_GRADIENTS = f"{_WEIGHTS}loss(model(batch(1, 129))).backward()\n"
 
 
-def holdings(rows: int) -> list[Program]:
-    gradients = _GRADIENTS.format(rows=rows)
-    state = f"{gradients}optimizer = adam_for(model)\noptimizer.step()"
+def holdings() -> list[Program]:
+    state = f"{_GRADIENTS}optimizer = adam_for(model)\noptimizer.step()"
     return [
-        Program(f"{_WEIGHTS}with torch.no_grad(): model(batch({rows}, 129))", op="weights"),
-        Program(gradients, ("training",), "gradients"),
+        Program(f"{_WEIGHTS}with torch.no_grad(): model(batch(1, 129))", op="weights"),
+        Program(_GRADIENTS, ("training",), "gradients"),
         Program(state, ("training",), "optimizer_state"),
     ]

@@ -37,7 +37,6 @@ class Seen:
     call: str  # the line of the program
     value: Any
     tolerance: float | None = None
-    by_rows: bool = False  # each rank holds its own rows of it
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from tensorlaws._lanes import failing_allocation
 from tensorlaws._offload.models import BUDGET, WIDTH, Net
-from tensorlaws._offload.stage import PLAIN, Stage, is_race
+from tensorlaws._offload.stage import PLAIN, PLANNED_DEATH, Stage, is_race
 from tensorlaws._offload.values import Seen, snapshot
 
 ROOMY = 2**20  # a budget for ops that read every parameter at once
@@ -42,12 +43,6 @@ def see(value: Any, tolerance: float | None = None) -> None:
     stage.seen.append(Seen(stage.running_line(), snapshot(value), tolerance))
 
 
-def see_rows(value: Tensor) -> None:
-    """As ``see``, for a result of which each rank has the rows of its own batch."""
-    stage = Stage.current
-    stage.seen.append(Seen(stage.running_line(), snapshot(value), by_rows=True))
-
-
 def device() -> torch.device:
     return Stage.current.device
 
@@ -56,14 +51,30 @@ def rank() -> int:
     return Stage.current.rank
 
 
+def ranks() -> int:
+    return Stage.current.size
+
+
 def randn(*shape: int) -> Tensor:
     """Random numbers on the device, the same in every run."""
     return torch.randn(shape, generator=Stage.current.inputs).to(device())
 
 
 def batch(rows: int = 4, width: int = WIDTH) -> Tensor:
-    """New inputs. Of several ranks, each gets its own share of the rows."""
-    return randn(rows, width).chunk(Stage.current.size)[rank()]
+    """New inputs: ``rows`` of its own for each rank, and all of those for the plain run."""
+    whole = randn(rows * ranks(), width)
+    return whole if Stage.current.subject is PLAIN else whole.chunk(ranks())[rank()]
+
+
+def by_rank(x: Tensor) -> list[tuple[int, Tensor]]:
+    """Each rank whose rows of a batch are in ``x``, with those rows."""
+    return list(enumerate(x.chunk(ranks()))) if Stage.current.subject is PLAIN else [(rank(), x)]
+
+
+def die() -> None:
+    """End this rank's process at once. The plain run goes on."""
+    if Stage.current.subject is not PLAIN:
+        os._exit(PLANNED_DEATH)
 
 
 def loss(output: Tensor) -> Tensor:
@@ -79,7 +90,7 @@ def train(model: nn.Module, optimizer: Any, steps: int = 1, rows: int = 4) -> No
 
 @torch.no_grad()
 def infer(model: nn.Module, rows: int = 4) -> Tensor:
-    return model(batch(rows))
+    return model(randn(rows, WIDTH))
 
 
 def _net_in(model: nn.Module) -> tuple[str, Net]:

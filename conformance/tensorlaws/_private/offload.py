@@ -5,8 +5,8 @@ from typing import Any
 
 from tensorlaws._private import torch_name
 
-# Every optimizer imports this, which takes seconds. Ranks inherit it from their fork server.
-SLOW_IMPORTS = ["torch._dynamo"]
+# Optimizers and checkpoints import these, which takes seconds. Ranks inherit them by a fork.
+SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.checkpoint.state_dict"]
 
 
 def without_overrides() -> AbstractContextManager[Any]:

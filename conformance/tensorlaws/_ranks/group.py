@@ -13,7 +13,7 @@ from tensorlaws._settings import UsageError
 def join(store: dist.Store, rank: int, size: int, device: torch.device, timeout: float) -> None:
     """Become one of ``size`` ranks. A collective that waits ``timeout`` seconds raises."""
     if device.type not in ("cpu", "cuda"):
-        raise UsageError(f"a subject with several ranks runs on cpu and cuda, not {device.type}")
+        raise UsageError(f"a subject with ranks runs on cpu and cuda, not on {device.type}")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     # Engines read these, as torchrun sets them.

@@ -23,12 +23,12 @@ class OffloadSubject(Subject):
     The module comes on the CPU. docs/offload-subjects.md explains the other options.
     """
 
-    _promises = ("training", "access", "state_dict", "budget", "divergence")
+    _promises = ("training", "access", "state_dict", "budget", "sharding", "divergence")
     _callables = ("manage",)
 
     manage: Callable[[nn.Module, torch.device, int], nn.Module]
     optimizer: Callable[..., Optimizer] | None = None
-    ranks: Sequence[int] = (1,)
+    ranks: Sequence[int] = ()
     save: Callable[[nn.Module, Optimizer, Path], object] | None = None
     load: Callable[[nn.Module, Optimizer, Path], object] | None = None
 
@@ -42,7 +42,7 @@ class OffloadSubject(Subject):
         if not (
             isinstance(self.ranks, list | tuple)
             and all(type(size) is int and 1 <= size <= MAX_RANKS for size in self.ranks)
-            and 0 < len(self.ranks) == len(set(self.ranks))
+            and len(self.ranks) == len(set(self.ranks))
         ):
             self._reject(
                 f"ranks must list different world sizes from 1 to {MAX_RANKS}, "
@@ -50,18 +50,19 @@ class OffloadSubject(Subject):
             )
 
     @property
+    def _runs_alone(self) -> bool:
+        return not self.ranks or 1 in self.ranks
+
+    @property
     def _several(self) -> list[int]:
         """The world sizes that need processes of their own."""
         return sorted(size for size in self.ranks if size > 1)
 
     def _try_out(self, device: torch.device) -> None:
-        if 1 not in self.ranks:
-            return  # each rank tries the adapter as it starts
-        if self._several and not dist.is_initialized():
+        if 1 in self.ranks and not dist.is_initialized():
             join_alone(device)
-        self._try_here(device)
-
-    def _try_here(self, device: torch.device) -> None:
+        if self.ranks and not (dist.is_initialized() and dist.get_world_size() in self.ranks):
+            return  # its ranks try the adapter as they start
         managed = self.manage(Net(), device, BUDGET)
         if not isinstance(managed, nn.Module):
             self._reject(f"manage must return the module, not {type(managed).__name__}")

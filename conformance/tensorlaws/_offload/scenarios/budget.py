@@ -28,7 +28,7 @@ def inference() -> None:
 
 def after_errors() -> None:
     model = manage(Net(*stack(12, 256), depth=6, width=256), budget=2**21)
-    for layer in layers(model):
+    for layer in reversed(layers(model)):  # so that no later pass tidies up after an earlier
         with failure_in(layer, "forward", ValueError), torch.no_grad():
             model(batch(1, 256))
 

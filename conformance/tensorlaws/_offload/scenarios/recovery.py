@@ -43,7 +43,7 @@ def op_raises() -> None:
         return Layer(lambda self, x: x[:, len(x) == rows :] @ self.p, p=weight(32, 32))
 
     model = manage(Net(*map(failing, range(5, 13))))
-    for rows in range(5, 13):
+    for rows in reversed(range(5, 13)):
         with raises(RuntimeError):
             infer(model, rows)
     see([infer(model), infer(model)])
@@ -56,7 +56,7 @@ def interrupt_in_op() -> None:
     model = manage(
         Net(*[Layer(scale, p=nn.Parameter(weight(32, 32) + 1), rows=rows) for rows in range(5, 13)])
     )
-    for rows in range(5, 13):
+    for rows in reversed(range(5, 13)):
         with raises(KeyboardInterrupt):
             infer(model, rows)
     see([infer(model), infer(model)])

@@ -1,0 +1,101 @@
+"""The process of one rank. It runs the programs that its team sends, until it is killed."""
+
+import faulthandler
+import multiprocessing
+import os
+import threading
+import warnings
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tensorlaws._findings import Finding, summary
+from tensorlaws._lanes import open_lane
+from tensorlaws._law import Trial
+from tensorlaws._offload.memory import bytes_held
+from tensorlaws._offload.program import Program
+from tensorlaws._offload.running import run
+from tensorlaws._offload.stage import Stage
+from tensorlaws._offload.values import Seen
+from tensorlaws._ranks.group import join
+from tensorlaws._run.trials import open_trial
+from tensorlaws._settings import UsageError
+from tensorlaws._subjects.offload import OffloadSubject
+
+
+@dataclass(frozen=True)
+class Request:
+    target: str
+    program: Program
+    seed: int
+    folder: Path | None = None  # for checkpoints
+    weigh: bool = False  # count the memory that the program holds at its end
+
+
+@dataclass
+class Ending:
+    """How a program ended on one rank."""
+
+    seen: list[Seen] = field(default_factory=list)
+    finding: Finding | None = None
+    held: int = 0
+    lost: bool = False  # the process died or hung, so the finding is not an error that it raised
+    left: bool = False  # the program itself ended the process
+
+
+def serve(team: Connection, lane: str, rank: int, size: int, store: str, timeout: float) -> None:
+    """Answer each request with the text of each line as it starts, and then an ``Ending``."""
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    faulthandler.enable()
+    warnings.simplefilter("ignore")
+    trials: dict[str, Trial[OffloadSubject]] = {}
+    try:
+        _join(lane, rank, size, store, timeout)
+        while True:
+            request: Request = team.recv()
+            if request.target not in trials:
+                trials[request.target] = open_trial(request.target, lane, "quick", request.seed)
+            trial = trials[request.target]
+            stage = Stage(trial.subject, trial.device, request.seed, rank, size, request.folder)
+            team.send(_play(request, stage, team))
+    except UsageError as error:
+        team.send(error)
+        threading.Event().wait()  # leaving now would give the others errors that hide this one
+
+
+def _leave_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _join(lane: str, rank: int, size: int, path: str, timeout: float) -> None:
+    if dist.is_initialized():
+        raise UsageError("a subject with ranks must leave init_process_group to the suite")
+    if lane == "cuda":
+        torch.cuda.set_device(rank)
+    # A file, because a TCPStore listens on every interface.
+    store = dist.FileStore(path, size)
+    # Processes start far apart, and the group's time-out may be short.
+    store.set(f"started {rank}", "")
+    store.wait([f"started {other}" for other in range(size)])
+    try:
+        join(store, rank, size, open_lane(lane), timeout)
+    except RuntimeError as error:
+        raise UsageError(f"{size} ranks cannot meet on loopback: {summary(error)}") from error
+
+
+def _play(request: Request, stage: Stage, team: Connection) -> Ending:
+    ending = Ending(stage.seen)
+    try:
+        if request.weigh:
+            ending.held = bytes_held(request.program, stage, before=team.send).total()
+        else:
+            run(request.program, stage, before=team.send)
+    except Finding as finding:
+        ending.finding = finding
+    return ending

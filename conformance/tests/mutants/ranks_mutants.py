@@ -1,0 +1,105 @@
+"""Data parallelism that is right except in one way."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+
+from mutation import Mutant, listed
+from offload_control import mean_of_ranks, replicate
+from tensorlaws import OffloadSubject
+
+
+def engine(name, manage=replicate, **options):
+    return OffloadSubject(name=name, manage=manage, ranks=[2], **options)
+
+
+def reducing(reduce):
+    return functools.partial(replicate, reduce=reduce)
+
+
+def sum_of_ranks(index, grad):
+    return mean_of_ranks(index, grad) * dist.get_world_size()
+
+
+def rounds_by_rank(index, grad):
+    return mean_of_ranks(index, grad) * (1 + 2e-7 * dist.get_rank())
+
+
+def reduces_first_gradient_only(module, device, budget):
+    """Forgets the other ranks when it adds to a gradient that is already there."""
+    parameters = list(module.parameters())
+
+    def reduce(index, grad):
+        return mean_of_ranks(index, grad) if parameters[index].grad is None else grad
+
+    return replicate(module, device, budget, reduce)
+
+
+def fetches_by_position(module, device, budget):
+    """Takes whichever weight rank 0 sends next."""
+    for layer in replicate(module, device, budget).modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda m, _: dist.broadcast(m.weight.detach(), 0))
+    return module
+
+
+def goes_on_alone(index, grad):
+    try:
+        return mean_of_ranks(index, grad)
+    except RuntimeError:
+        return grad
+
+
+def save_weights(model, optimizer, folder):
+    if dist.get_rank() == 0:
+        torch.save(model.state_dict(), folder / "weights.pt")
+
+
+def load_weights(model, optimizer, folder):
+    model.load_state_dict(torch.load(folder / "weights.pt"))
+
+
+def save_each_rank(model, optimizer, folder):
+    torch.save([model.state_dict(), optimizer.state_dict()], folder / f"{dist.get_rank()}.pt")
+
+
+def load_each_rank(model, optimizer, folder):
+    of_model, of_optimizer = torch.load(folder / f"{dist.get_rank()}.pt")
+    model.load_state_dict(of_model)
+    optimizer.load_state_dict(of_optimizer)
+
+
+MUTANTS, SUBJECTS = listed(
+    Mutant("ranks.single_process", engine("sums", reducing(sum_of_ranks)), "Linear/2"),
+    Mutant("ranks.schedules", engine("reduces_once", reduces_first_gradient_only)),
+    Mutant("ranks.agree", engine("drifts", reducing(rounds_by_rank)), "steps/2"),
+    Mutant(
+        "ranks.agree",
+        engine("no_broadcast", functools.partial(replicate, broadcast=False)),
+        "own_seeds/2",
+    ),
+    Mutant("ranks.memory", engine("no_shards"), "weights/2"),
+    Mutant(
+        "ranks.checkpoint",
+        engine("no_optimizer_state", save=save_weights, load=load_weights),
+        "2_to_1",
+    ),
+    Mutant(
+        "ranks.checkpoint",
+        engine("file_for_each_rank", save=save_each_rank, load=load_each_rank),
+        "1_to_2",
+        verdict="crash",
+    ),
+    Mutant("ranks.divergence", engine("by_position", fetches_by_position), "different_layers/2"),
+    Mutant(
+        "ranks.divergence",
+        engine("mixes_gradients", reducing(mean_of_ranks)),
+        "different_gradients/2",
+    ),
+    Mutant(
+        "ranks.divergence",
+        engine("goes_on_alone", reducing(goes_on_alone)),
+        "rank_dies_before_backward/2",
+    ),
+)
