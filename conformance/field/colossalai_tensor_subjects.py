@@ -1,6 +1,7 @@
 """ColossalAI's two MetaTensors."""
 
 from originals import load_original
+
 from tensorlaws import TensorSubject
 
 profiler = load_original("colossalai.fx.profiler.tensor").MetaTensor

@@ -1,8 +1,8 @@
 """DeepSpeed's InferenceParameter."""
 
 import torch
-
 from originals import load_original
+
 from tensorlaws import TensorSubject
 
 InferenceParameter = load_original("deepspeed.inference.v2.inference_parameter").InferenceParameter

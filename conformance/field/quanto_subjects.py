@@ -1,8 +1,11 @@
 """optimum-quanto's int8 weights and activations."""
 
+import torch
 from optimum import quanto
 
 from tensorlaws import TensorSubject
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def weight(plain):
@@ -19,7 +22,7 @@ def adapt(name, wrap, accepts, **options):
         name=name,
         wrap=wrap,
         unwrap=lambda q: q.dequantize(),
-        accepts=lambda t: t.is_floating_point() and accepts(t) and bool(t.isfinite().all()),
+        accepts=lambda t: t.dtype in FLOATS and accepts(t) and bool(t.isfinite().all()),
         state=lambda q: {"scale": q._scale},
         waives={"strides": "values are stored as integers and scales"},
         **options,

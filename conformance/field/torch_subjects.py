@@ -44,6 +44,7 @@ masked = TensorSubject(
     unwrap=lambda t: t.to_tensor(0),
     accepts=lambda t: not t.is_complex() and t.dtype not in (torch.bfloat16, torch.uint8),
     lift=unmasked,
+    refusals=["open an issue on Github", "len(kwargs) must", "len(args) must"],
     state=lambda t: {"mask": t.get_mask()},
     waives={"strides": "it copies its data on construction"},
 )

@@ -34,6 +34,7 @@ ROUNDS_INPUTS = {"linear": 0.1, "matmul": 0.1, "mm": 0.1}
 SUBJECTS = [
     configured("torchao_int8", ao.Int8WeightOnlyConfig()),
     configured("torchao_int8_grouped", ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32))),
+    configured("torchao_int8_per_tensor", ao.Int8WeightOnlyConfig(granularity=ao.PerTensor())),
     configured(
         "torchao_int8_dynamic", ao.Int8DynamicActivationInt8WeightConfig(), tolerance=ROUNDS_INPUTS
     ),

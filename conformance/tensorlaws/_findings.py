@@ -1,5 +1,7 @@
 """How one case ends when it does not pass. A law raises these; anything else is a crash."""
 
+import os
+import re
 import sysconfig
 import traceback
 from pathlib import Path
@@ -7,8 +9,10 @@ from typing import ClassVar
 
 import torch
 
-_SUITE = str(Path(__file__).parent)
-_TORCH = str(Path(torch.__file__).parent)
+_SUITE = f"{Path(__file__).parent}{os.sep}"
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+# The parts of torch that every call passes through, as opposed to its own subclasses.
+_PLUMBING = re.compile(rf"{re.escape(_TORCH)}(\w+\.py$|(nn|autograd|utils)\W)")
 _STDLIB = sysconfig.get_paths()["stdlib"]
 
 
@@ -63,21 +67,22 @@ class Unfit(Finding):
 
 def summary(error: BaseException) -> str:
     """An exception's type and the start of its message, on one line."""
-    text = " ".join(str(error).split())
+    text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)).split())
     return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
 
 
 def crash_from(error: BaseException, call: str = "the case") -> Crash:
     """A crash whose cause is the line that raised, in the subject's code if that took part."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_library(f.filename)]
-    frames = [f for f in frames if not f.filename.startswith(_TORCH)] or frames
+    outside_torch = [f for f in frames if not f.filename.startswith(_TORCH)]
+    frames = outside_torch or [f for f in frames if not _PLUMBING.match(f.filename)]
     message = f"{call} raised {summary(error)}"
-    if not frames:
-        return Crash(message, cause=summary(error)[:60])
+    if not frames or isinstance(error, RecursionError):  # where the stack ran out says nothing
+        return Crash(message, cause=re.sub(r"\d+", "N", summary(error))[:48])
     where = f"{'/'.join(Path(frames[-1].filename).parts[-2:])}:{frames[-1].lineno}"
     return Crash(f"{message} (at {where})", cause=f"{type(error).__name__} at {where}")
 
 
 def _is_library(filename: str) -> bool:
     standard = filename.startswith(_STDLIB) and "-packages" not in filename
-    return not (standard or filename.startswith((_SUITE + "/", _SUITE + "\\", "<")))
+    return not (standard or filename.startswith((_SUITE, "<")))

@@ -96,11 +96,12 @@ def inference_mode(trial: TensorTrial) -> Iterator[Cases]:
     yield from _in_mode(kit, template, "inference_mode")
     inside = """
         with torch.inference_mode():
-            x = subject.wrap(x.clone())
+            x = subject.wrap(x)
             yield x.detach()
         yield x
     """
-    yield Cases("wrap", [Program(inside, {"x": kit.dense()}, op="wrap", manual=True)])
+    inference = f"torch.inference_mode()(lambda: {kit.dense()})()"
+    yield Cases("wrap", [Program(inside, {"x": inference}, op="wrap", manual=True)])
 
 
 @program_law("autograd.double_backward", promise="gradients")

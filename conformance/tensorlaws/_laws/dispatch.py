@@ -98,11 +98,12 @@ def in_place(trial: TensorTrial) -> Iterator[Cases]:
     writes = by_op(catalog.WRITES)
 
     def program(call: Call, wrap: tuple[str, ...], write: Call | None = None) -> Program:
-        if write is None:
-            return kit.program(call, wrap, f"{call.text}\nyield x", promises=("in-place",))
-        target = write.function.partition(".")[0]
-        body = f"result = {write.text}\nyield {target}\nyield result is {target}"
-        return kit.program(call, wrap, body, promises=("in-place",), basis=kit.basic(call, wrap))
+        target, body, basis = "x", f"{call.text}\nyield x", None
+        if write is not None:
+            target, basis = write.function.partition(".")[0], kit.basic(call, wrap)
+            body = f"result = {write.text}\nyield {target}\nyield result is {target}"
+        cause = f"{call.op} in place" if target in wrap else "writes to a plain tensor"
+        return kit.program(call, wrap, body, promises=("in-place",), basis=basis, cause=cause)
 
     def programs(op: str, lines: list[str]) -> Iterator[Program]:
         for call in kit.first_fit(writes.get(op, [])):
@@ -133,7 +134,8 @@ def out(trial: TensorTrial) -> Iterator[Cases]:
             like = result_of(call)
             if call.arguments is None or not isinstance(like, Tensor):
                 continue
-            arguments = (*call.arguments, ("out", "out"))
+            # A subject may pretend to be elsewhere, and ``out`` says where the result goes.
+            arguments = (*(pair for pair in call.arguments if pair[0] != "device"), ("out", "out"))
             inputs = {**call.inputs, "out": dense(like.shape, like.dtype)}
             into = replace(call, arguments=arguments, inputs=inputs)
             body = f"result = {into.text}\nyield out\nyield result is out"
@@ -162,11 +164,7 @@ def dtypes(trial: TensorTrial) -> Iterator[Cases]:
 
     def programs(op: str, lines: list[str]) -> Iterator[Program]:
         for call in calls(op, lines):
-            for wrap in kit.main_positions(call):
-                basis = next(
-                    (kit.basic(c, wrap) for c in kit.own(lines) if c.text == call.text), None
-                )
-                yield kit.program(call, wrap, basis=basis)
+            yield from (kit.basic(call, wrap) for wrap in kit.main_positions(call))
 
     return each_op(PURE, programs, with_opinfo=True)
 
@@ -245,6 +243,21 @@ def inputs_unchanged(trial: TensorTrial) -> Iterator[Cases]:
                     yield kit.program(call, wrap, body)
 
     return each_op(PURE, programs, with_opinfo=True)
+
+
+@program_law("dispatch.whole_results", when=lambda subject: subject.state is not None)
+def whole_results(trial: TensorTrial) -> Iterator[Cases]:
+    """A result is a plain tensor, or else a subject with all the state that its type needs."""
+    kit = kit_for(trial)
+    return grouped(
+        kit.program(
+            call,
+            wrap,
+            f"result = {call.text}\nsubject.is_whole(result)\nyield result",
+            inheritable=False,
+        )
+        for call, wrap in kit.working_calls(*PURE)
+    )
 
 
 # OpInfo calls these in a way that writes to an operand.

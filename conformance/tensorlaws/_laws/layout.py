@@ -124,16 +124,18 @@ def computed_strides(trial: TensorTrial) -> Iterator[Cases]:
     return each_op([catalog.COMPUTING, catalog.COPIES], programs, with_opinfo=True)
 
 
-def _writes(kit: Kit, target: str) -> Iterator[tuple[str, Program]]:
+_WRITES = (
+    *("x.mul_(-2)", "x.zero_()", "x.fill_(3)"),
+    "x.copy_(subject.wrap(torch.ones(x.shape, dtype=x.dtype).to(subject.device)))",
+)
+
+
+def _write(kit: Kit, target: str) -> tuple[str, Program]:
     """A write that the subject supports if there is one, and that write as a program alone."""
-    if kit.subject.unwrap is None:
-        return
-    calls = [
-        build(line, kit.shape, kit.dtype) for line in ("x.mul_(-2)", "x.zero_()", "x.fill_(3)")
-    ]
+    calls = [build(line, kit.shape, kit.dtype) for line in _WRITES]
     call = next((call for call in calls if kit.working_wrap(call)), calls[0])
     basis = kit.program(call, ("x",), f"{call.text}\nyield x", promises=("in-place",))
-    yield call.text.replace("x.", f"{target}."), basis
+    return call.text.replace("x.", f"{target}."), basis
 
 
 @program_law(
@@ -146,12 +148,12 @@ def view_aliases(trial: TensorTrial) -> Iterator[Cases]:
     def programs(op: str, lines: list[str]) -> Iterator[Program]:
         for call in kit.first_fit(lines):
             for written, read in (("view", "x"), ("x", "view")):
-                for write, basis in _writes(kit, written):
-                    body = f"view = {_one(call)}\n{write}\nyield {read}"
-                    basis = replace(basis, basis=kit.basic(call, ("x",)))
-                    yield kit.program(
-                        call, ("x",), body, promises=("in-place",), basis=basis, cause="aliasing"
-                    )
+                write, basis = _write(kit, written)
+                body = f"view = {_one(call)}\n{write}\nyield {read}"
+                basis = replace(basis, basis=kit.basic(call, ("x",)))
+                yield kit.program(
+                    call, ("x",), body, promises=("in-place",), basis=basis, cause="aliasing"
+                )
 
     return each_op([catalog.VIEWS], programs)
 
@@ -182,9 +184,8 @@ def copies_do_not_alias(trial: TensorTrial) -> Iterator[Cases]:
     def programs(op: str, lines: list[str]) -> Iterator[Program]:
         for call in kit.first_fit(lines):
             for written, read in (("other", "x"), ("x", "other")):
-                for write, _ in _writes(kit, written):
-                    body = f"other = {call.text}\n{write}\nyield {read}"
-                    yield kit.program(call, ("x",), body, basis=kit.basic(call, ("x",)))
+                body = f"other = {call.text}\n{_write(kit, written)[0]}\nyield {read}"
+                yield kit.program(call, ("x",), body, basis=kit.basic(call, ("x",)))
 
     return each_op([catalog.COPIES], programs)
 
@@ -194,9 +195,19 @@ def conj_and_neg_bits(trial: TensorTrial) -> Iterator[Cases]:
     """Lazy conjugation and negation are reported, and count in what is computed from them."""
     z = dense(kit_for(trial).shape, torch.complex64)
     for op, (bit, view) in {"conj": ("conj", ".conj()"), "imag": ("neg", ".conj().imag")}.items():
-        uses = f"yield y\nyield y * 1\nyield y.resolve_{bit}()\nyield y.clone()\nyield y.is_{bit}()"
-        after = Program(f"y = x{view}\n{uses}", {"x": z}, op=op, cause="conj and neg bits")
-        yield Cases(op, [after, replace(after, body=f"y = x\n{uses}", inputs={"x": z + view})])
+        # Resolving the bit early changes no value: it is a matter of layout.
+        uses = {
+            f"yield y\nyield y * 1\nyield y.resolve_{bit}()\nyield y.clone()": (),
+            f"yield y.is_{bit}()": ("strides",),
+        }
+        programs = [
+            Program(
+                f"y = {y}\n{use}", {"x": x}, op=op, promises=promises, cause="conj and neg bits"
+            )
+            for use, promises in uses.items()
+            for x, y in ((z, f"x{view}"), (z + view, "x"))
+        ]
+        yield Cases(op, programs)
 
 
 @program_law("layout.reshape_in_place", promise="in-place")

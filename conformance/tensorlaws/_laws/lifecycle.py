@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tensorlaws._lanes import WITH_DATA
 from tensorlaws._law import Cases
 from tensorlaws._tensor.calls import build
 from tensorlaws._tensor.journeys import TO_DEVICE, journey, layer_inputs, uses_layer
@@ -12,12 +13,15 @@ from tensorlaws._tensor.program import Program
 
 _CASTS = {
     "to": [
-        *("x.to(torch.float16)", "x.to(dtype=torch.bfloat16)", "x.to(x.dtype)"),
-        *("x.to(x.device, torch.float64)", "x.to(device=x.device, dtype=torch.float16)"),
-        *("x.to(torch.float16, non_blocking=True, copy=True)", "x.to(x.device, torch.int8)"),
-        *("x.to(torch.ones((), dtype=torch.float64, device=x.device))", "x.to(copy=True)"),
+        *("x.to(torch.float16)", "x.to(x.dtype)", "x.to(x.device, torch.float64)"),
+        "x.to(torch.ones((), dtype=torch.float64, device=x.device))",
+    ],
+    "to_keyword": [
+        *("x.to(dtype=torch.bfloat16)", "x.to(device=x.device, dtype=torch.float16)"),
+        *("x.to(torch.float16, non_blocking=True, copy=True)", "x.to(copy=True)"),
         "x.to(memory_format=torch.preserve_format)",
     ],
+    "to_integer": ["x.to(x.device, torch.int8)"],
     "half": ["x.half()"],
     "bfloat16": ["x.bfloat16()"],
     "float": ["x.float()"],
@@ -35,14 +39,18 @@ def _journeys(kit: Kit, table: dict[str, list[str]], **options: Any) -> Iterator
 @program_law("lifecycle.to_dtype")
 def to_dtype(trial: TensorTrial) -> Iterator[Cases]:
     """Every spelling of a cast gives the new dtype, and keeps the values and the extra state."""
-    return _journeys(kit_for(trial), _CASTS)
+    return _journeys(kit_for(trial), _CASTS, cause="casts")
 
 
 @program_law("lifecycle.to_device", packed=True)
 def to_device(trial: TensorTrial) -> Iterator[Cases]:
     """Every spelling of a move to ``meta``, or to where it already is, takes all of the tensor."""
     steps = [step.format(to) for to in ("'meta'", "subject.device") for step in TO_DEVICE]
-    return _journeys(kit_for(trial), {"to": steps})
+    table = {
+        "to": [step for step in steps if "=" not in step],
+        "to_keyword": [step for step in steps if "=" in step],
+    }
+    return _journeys(kit_for(trial), table, cause="moves")
 
 
 @program_law("lifecycle.clone_and_detach")
@@ -81,9 +89,13 @@ def pickle(trial: TensorTrial) -> Iterator[Cases]:
 
 @program_law("lifecycle.save")
 def save(trial: TensorTrial) -> Iterator[Cases]:
-    """A saved file loads whole with ``weights_only=True``, once its class is allowed."""
+    """What ``torch.save`` writes loads whole with ``weights_only=True``."""
+    kit = kit_for(trial)
     steps = ["reload(x, type(x))", "reload({'weight': x}, type(x))['weight']"]
-    return _journeys(kit_for(trial), {"save": steps}, exactly=True)
+    yield from _journeys(kit, {"save": steps}, exactly=True)
+    # As with deepcopy: a class with extra state is meant for files, so it registers itself.
+    options = {"exactly": True, "inheritable": kit.subject.state is None}
+    yield from _journeys(kit, {"safe_globals": ["reload(x)"]}, **options)
 
 
 @program_law("lifecycle.parameter")
@@ -118,13 +130,18 @@ def module_to(trial: TensorTrial) -> Iterator[Cases]:
     if kit.subject.module is not None:  # what a cast does to packed bytes is the layer's choice
         del steps["double"], steps["half"]
 
+    doubled = build("torch.mul(input=x, other=2)", kit.shape, kit.dtype)
+
     def program(op: str, step: str) -> Program:
         lines = ["layer = subject.layer(x)", "before = subject.state(layer.weight)", step]
         lines += ["yield layer.weight", "subject.keeps(before, layer.weight)"]
+        if kit.subject.module is None and kit.working_wrap(doubled):
+            lines.append("yield layer.weight * 2")
         if uses_layer(kit) and "meta" not in step:
-            cast = step.replace("layer", "a") if op != "to" else "a"
-            lines.append(f"yield layer({cast})")
-        return Program("\n".join(lines), layer_inputs(kit), op="linear", cause="Module.to")
+            lines.append(f"yield layer({'a' if op == 'to' else step.replace('layer', 'a')})")
+        cause = "moves" if op == "to" else "casts"
+        cast = journey(kit, None, step.replace("layer", "x"), cause=cause)
+        return Program("\n".join(lines), layer_inputs(kit), op="linear", basis=cast)
 
     for op, spellings in steps.items():
         yield Cases(op, [program(op, step) for step in spellings])
@@ -140,14 +157,17 @@ def state_dict(trial: TensorTrial) -> Iterator[Cases]:
         "file": "target.load_state_dict(reload(source.state_dict(), type(x)), assign=True)",
         "deepcopy": "target = copy.deepcopy(source)",
     }
+    if kit.subject.module is None:
+        loads["buffer"] = loads["copy"]
     for op, load in loads.items():
-        lines = ["source, target = subject.layer(x), subject.layer(y)"]
+        make = "subject.holder" if op == "buffer" else "subject.layer"
+        lines = [f"source, target = {make}(x), {make}(y)"]
         lines += ["before = subject.state(source.weight)", load]
         for name in ("target", "source"):
             lines += [f"yield {name}.weight", f"subject.keeps(before, {name}.weight, exactly=True)"]
-        lines += ["yield target(a)"] * uses_layer(kit)
+        lines += ["yield target(a)"] * (op != "buffer" and uses_layer(kit))
         inputs = {**layer_inputs(kit), "y": kit.dense()}
-        promises = ("in-place",) if op == "copy" else ()
+        promises = ("in-place",) if load == loads["copy"] else ()
         yield Cases(
             op, [Program("\n".join(lines), inputs, ("x", "y"), "linear", promises=promises)]
         )
@@ -160,6 +180,13 @@ def set_data(trial: TensorTrial) -> Iterator[Cases]:
     body = "before = subject.state(y)\nx.data = y\nyield x\nsubject.keeps(before, x)\nyield y"
     inputs = ({"x": kit.dense(), "y": kit.dense(shape)} for shape in kit.shapes)
     yield Cases(None, [Program(body, pair, ("x", "y")) for pair in inputs])
+
+
+@program_law("lifecycle.set_state", lanes=WITH_DATA, when=lambda s: s.state is not None)
+def set_state(trial: TensorTrial) -> Iterator[Cases]:
+    """Assigning to an attribute that is part of the extra state changes that state."""
+    case = Program("yield subject.assign(x)", {"x": kit_for(trial).dense()}, inheritable=False)
+    yield Cases(None, [case])
 
 
 @program_law("lifecycle.flatten")

@@ -49,9 +49,11 @@ def op_twice(trial: TensorTrial) -> Iterator[Cases]:
     """A second call of an op on one tensor, with other arguments, owes nothing to the first."""
     kit = kit_for(trial)
     steps = kit.working(*PURE, catalog.WRITES)
-    groups = [list(group) for _, group in itertools.groupby(steps, lambda step: op_of(step[0]))]
-    pairs = [pair for group in groups for pair in itertools.product(group, group)]
-    return _pairs(kit, pairs, 400, on_result=False)
+    pairs: list[tuple[Step, Step]] = []
+    for op, lines in itertools.groupby(steps, lambda step: op_of(step[0])):
+        group = list(lines)
+        pairs += [(group[0], group[0]), *kit.some(list(itertools.permutations(group, 2)), 4, op)]
+    return _pairs(kit, pairs, len(pairs), on_result=False)
 
 
 @program_law("programs.view_then_write", promise="aliasing")

@@ -11,8 +11,7 @@ from tensorlaws._subjects.tensor import TensorSubject
 from tensorlaws._tensor.judge import TensorTrial
 from tensorlaws._tensor.kit import kit_for
 from tensorlaws._tensor.layouts import Layout
-from tensorlaws._tensor.seen import excerpt
-from tensorlaws._tensor.sides import snapshot
+from tensorlaws._tensor.seen import excerpt, snapshot
 
 ROUND_TRIP_ERROR = 0.25  # of the norm: 4-bit weights lose about 0.1
 

@@ -11,6 +11,7 @@ from hypothesis.strategies import SearchStrategy
 
 from tensorlaws._findings import Crash, Finding, Refused, Unfit, Wrong
 from tensorlaws._law import Cases, Law, Trial
+from tensorlaws._settings import UsageError
 
 
 def attempt(law: Law, trial: Trial[Any], case: Any) -> Finding | None:
@@ -19,6 +20,8 @@ def attempt(law: Law, trial: Trial[Any], case: Any) -> Finding | None:
         law.check(trial, case)
     except Finding as finding:
         return finding
+    except UsageError:
+        raise
     except Exception as error:
         finding_ = trial.subject._judge_error(error)
         finding_.__cause__ = error

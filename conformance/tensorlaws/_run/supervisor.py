@@ -52,6 +52,8 @@ class _Worker:
     def __init__(self, home: tuple[str, str]) -> None:
         self.home = home
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (open until stop)
+        # A worker ends by being killed, so it cannot remove its own files.
+        self.scratch = tempfile.TemporaryDirectory(prefix="tl", ignore_cleanup_errors=True)
         self.process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, json.dumps([str(entry) for entry in sys.path])],
             stdin=subprocess.PIPE,
@@ -59,7 +61,7 @@ class _Worker:
             stderr=self.log,
             text=True,
             start_new_session=True,
-            env={"PYTHONHASHSEED": "0", **os.environ},
+            env={"PYTHONHASHSEED": "0", **os.environ, "TMPDIR": self.scratch.name},
         )
         self.replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
@@ -114,6 +116,7 @@ class _Worker:
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.close()
         self.log.close()
+        self.scratch.cleanup()
 
 
 class Supervisor:
@@ -154,9 +157,9 @@ class Supervisor:
         return int(status)
 
     def run(self, job: Job) -> list[Result]:
-        trial = (job.target, job.lane, job.profile, job.seed)
+        trial = (job.target, job.lane, job.profile, job.seed, job.timeout)
         timeout = (job.timeout or PROFILES[job.profile].timeout) * all_laws()[job.law].patience
-        fatal = self._fatal[(*trial, job.timeout)]
+        fatal = self._fatal[trial]
         done: list[dict[str, Any]] = []
         for _ in range(MAX_DEATHS):
             worker = self._worker_for(job.target, job.lane)

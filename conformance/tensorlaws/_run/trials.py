@@ -1,6 +1,7 @@
 """Setting up a process to judge one subject on one lane."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ def open_trial(
     profile: str,
     seed: int,
     announce: Callable[[str], str | None] = lambda step: None,
+    timeout: float | None = None,
 ) -> Trial[Any]:
     torch.set_num_threads(1)  # cases are tiny, and sums then keep one order
     device = open_lane(lane)
@@ -33,4 +35,5 @@ def open_trial(
     except Exception as error:
         problem = crash_from(error, "its adapter").message
         raise UsageError(f"subject {subject.name} on {lane}: {problem}") from error
-    return Trial(subject, target, lane, device, PROFILES[profile], seed, announce)
+    chosen = replace(PROFILES[profile], timeout=timeout or PROFILES[profile].timeout)
+    return Trial(subject, target, lane, device, chosen, seed, announce)

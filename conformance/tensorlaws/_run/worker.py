@@ -6,6 +6,7 @@ Requests and replies are lines of JSON; ``supervisor`` holds the other end.
 
 import dataclasses
 import faulthandler
+import gc
 import json
 import os
 import queue
@@ -67,10 +68,11 @@ class Server:
         self.fatal = fatal
         key = tuple(trial)
         if key not in self.trials:
-            target, lane, profile, seed = trial
-            self.trials[key] = open_trial(target, lane, profile, seed, self.announce)
+            target, lane, profile, seed, timeout = trial
+            self.trials[key] = open_trial(target, lane, profile, seed, self.announce, timeout)
         opened = self.trials[key]
         self.send("opened")
+        gc.freeze()  # torch and OpInfo hold a million objects, which each collection would walk
         results = [Result(**fields) for fields in done]
         for result in verdicts.results_of(all_laws()[law], opened, op, skip=len(done)):
             results.append(result)

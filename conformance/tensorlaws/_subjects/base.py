@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NoReturn
 
 import torch
 
@@ -12,8 +12,13 @@ from tensorlaws._settings import UsageError
 
 KNOWN_KEY = re.compile(r"(?P<law>[\w.]+)(\[(?P<op>[^\]]+)\])?(@(?P<lane>\w+))?")
 
-# What torch raises when every override answers NotImplemented.
-_NOBODY_HANDLES = re.compile("no implementation found for|Multiple dispatch failed")
+# What torch and Python raise when every override answers NotImplemented, and how a message says
+# in so many words that a call is not supported.
+_DECLINES = re.compile(
+    "no implementation found for|multiple dispatch failed|unsupported operand type"
+    "|not (yet |currently )?(supported|implemented)|only supports?|do(es)? ?n[o']t support",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -52,7 +57,7 @@ class Subject:
             if not (is_type or (isinstance(refusal, str) and refusal)):
                 self._reject(f"refusals holds exception types and message parts, not {refusal!r}")
 
-    def _reject(self, problem: str) -> None:
+    def _reject(self, problem: str) -> NoReturn:
         raise UsageError(f"subject {self.name}: {problem}")
 
     def _try_out(self, device: torch.device) -> None:
@@ -63,7 +68,7 @@ class Subject:
         text = str(error)
         if (
             isinstance(error, NotImplementedError)
-            or (isinstance(error, TypeError) and _NOBODY_HANDLES.search(text))
+            or (_DECLINES.search(text) and "NoneType" not in text)
             or any(r in text if isinstance(r, str) else isinstance(error, r) for r in self.refusals)
         ):
             return Refused(f"{call} raised {summary(error)}")

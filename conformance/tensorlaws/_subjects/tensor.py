@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._findings import crash_from
+from tensorlaws._findings import crash_from, summary
 from tensorlaws._subjects.base import Subject
 
 Shape = tuple[int, ...]
@@ -57,12 +57,21 @@ class TensorSubject(Subject):
         ):
             self._reject(f"tolerance must map ops to relative errors, not be {self.tolerance!r}")
 
+    def _takes(self, tensor: Tensor) -> bool:
+        try:
+            return bool(self.accepts(tensor))
+        except Exception as error:
+            given = f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device}"
+            self._reject(
+                f"accepts must answer for any tensor; for {given} it raised {summary(error)}"
+            )
+
     def _fitting(self, device: torch.device) -> tuple[list[Shape], torch.dtype]:
         """The subject's own shapes and dtype: those at which laws build their cases."""
         for shapes in [[tuple(shape) for shape in self.shapes]] if self.shapes else _SHAPES:
             for dtype in _DTYPES:
                 ones = (torch.ones(shape, dtype=dtype, device=device) for shape in shapes)
-                fit = [tuple(tensor.shape) for tensor in ones if self.accepts(tensor)]
+                fit = [tuple(tensor.shape) for tensor in ones if self._takes(tensor)]
                 if fit:
                     return fit, dtype
         return [], torch.float32

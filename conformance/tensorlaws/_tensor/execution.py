@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
-from tensorlaws._findings import Finding, Unfit, Wrong, summary
+from tensorlaws._findings import Finding, Refused, Unfit, Wrong, summary
+from tensorlaws._settings import UsageError
 from tensorlaws._subjects.tensor import TensorSubject
+from tensorlaws._tensor import controls
+from tensorlaws._tensor.oracle import Oracle
 from tensorlaws._tensor.program import Program
 from tensorlaws._tensor.seen import TOLERANCES, Comparison, Difference
-from tensorlaws._tensor.sides import Oracle, Side
+from tensorlaws._tensor.sides import Side
 
 
 @dataclass
@@ -50,6 +53,8 @@ def execute(program: Program, side: Side, seed: int) -> Run:
                 for value in steps:
                     run.line = steps.gi_frame.f_lineno - first_line
                     run.seen.append((run.line, side.observe(value, program.strides, program.flags)))
+        except UsageError:
+            raise
         except Exception as error:
             run.error = error
             frame = error.__traceback__
@@ -84,15 +89,26 @@ def departure(
     tolerance = max(given, default=subject.tolerance.get("*"))
     rules = Comparison(tolerance, want.precision, oracle.rounding, side.homes, program.values)
     for (line, came), (_, right) in zip(got.seen, want.seen, strict=False):
+        if came is NotImplemented and right is not NotImplemented:
+            refusal = Refused(f"{program.call_at(line)} gave NotImplemented")
+            return Failure(refusal, ("refused",), "error")
         if difference := rules.first(came, right):
             return _differs(program, line, difference, oracle)
     if got.error is not None:
         return _raised(program, subject, got)
     if program.raises:
+        if subject.unwrap is None and not program.alone and _needs_values(program, device, seed):
+            raise Unfit("only the values, which the subject lacks, make the call an error")
         right = summary(want.error) if want.error else "an error"
         message = f"{program.call} raised nothing; plain torch raises {right}"
         return Failure(Wrong(message), ("no error",), "no error")
     return None
+
+
+def _needs_values(program: Program, device: torch.device, seed: int) -> bool:
+    """Whether torch's own meta tensors stop at the call for want of data."""
+    error = execute(program, Side(controls.plain_meta, device), seed).error
+    return "meta" in str(error).lower()
 
 
 def _differs(program: Program, line: int, difference: Difference, oracle: Oracle) -> Failure:
@@ -105,7 +121,7 @@ def _differs(program: Program, line: int, difference: Difference, oracle: Oracle
     )
     unchanged = values is not None and any(
         old.shape == values.shape and old.dtype == values.dtype and old.cpu().equal(values)
-        for old in oracle.initial
+        for old in oracle.initial[:1]
     )
     signature = (line, difference.path, aspect, difference.got if values is None else None)
     return Failure(Wrong(message), signature, aspect, unchanged and "in-place" in program.promises)
@@ -115,7 +131,8 @@ def _raised(program: Program, subject: TensorSubject, got: Run) -> Failure | Non
     error, call = got.error, program.call_at(max(got.line, 1))
     assert error is not None
     if isinstance(error, Wrong):
-        return Failure(Wrong(f"{call} {error.message}"), (got.line, "state"), "state")
+        cause = error.cause and error.cause + " in the source" * call.endswith("then x")
+        return Failure(Wrong(f"{call} {error.message}", cause), (got.line, "state"), "state")
     if isinstance(error, Finding):
         raise error
     finding = subject._judge_error(error, call)

@@ -81,4 +81,6 @@ def _cause(trial: TensorTrial, program: Program, failure: Failure) -> str | None
     basis = program.basis
     if basis and (broken := _try(trial, basis, trial.subject)) and broken.aspect != "error":
         return _cause(trial, basis, broken)
+    if failure.aspect == "requires_grad":
+        return "requires_grad"
     return program.cause

@@ -46,10 +46,10 @@ class Kit:
 
     def accepts(self, operand: str | Tensor) -> bool:
         if isinstance(operand, Tensor):
-            return operand.layout == torch.strided and self.subject.accepts(operand)
+            return operand.layout == torch.strided and self.subject._takes(operand)
         if operand not in self._accepted:
             tensor = eval(operand, {"torch": torch, "device": self.trial.device})
-            self._accepted[operand] = self.subject.accepts(tensor)
+            self._accepted[operand] = self.subject._takes(tensor)
         return self._accepted[operand]
 
     def some(self, items: Sequence[T], count: int, *salt: object) -> list[T]:

@@ -74,7 +74,7 @@ def _choose(trial: TensorTrial, calls: list[Call], count: int | None, salt: Any)
 
 
 def _fits(trial: TensorTrial, tensor: Any) -> bool:
-    return tensor.layout == torch.strided and trial.subject.accepts(tensor)
+    return tensor.layout == torch.strided and trial.subject._takes(tensor)
 
 
 @functools.cache

@@ -84,6 +84,12 @@ class Program:
         """The statements that lead to a line of the source, for a message."""
         *before, last = [text.strip() for text in self.source.splitlines()[1 : line + 1]]
         noise = re.compile(r"yield |(\w+) = subject\.wrap\(\1\)$|.*subject\.(state|keeps)\(")
+        last = re.sub(
+            r"^(?:.*subject\.state\(|subject\.(?:keeps\(before, |is_whole\())([\w.]+).*",
+            r"then \1",
+            last,
+        )
+        last = re.sub(r"^(yield )?subject\.expect\(str\((.*)\), [^,]*\)$", r"\2", last)
         steps = [text for text in before if not noise.match(text)] + [last.removeprefix("yield ")]
         text = "; ".join(steps).replace(":; ", ": ")
         return text if self.manual else f"with {', '.join(self.wrap)} wrapped, {text}"

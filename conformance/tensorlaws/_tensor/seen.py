@@ -101,6 +101,13 @@ class Comparison:
         return Difference("values", excerpt(came, start), excerpt(right, start), path, came)
 
 
+def snapshot(plain: Tensor) -> Tensor:
+    plain = plain.detach()
+    if plain.layout != torch.strided:
+        plain = plain.to_dense()
+    return plain.clone(memory_format=torch.contiguous_format)
+
+
 def mismatches(got: Tensor, want: Tensor, tolerance: float, rounding: float = 0) -> Tensor:
     """Where the error is beyond a share of the value itself plus a typical value."""
     if not tolerance and not rounding and not (want.is_floating_point() or want.is_complex()):

@@ -30,6 +30,7 @@ class Sequence:
     ops: tuple[str, ...] = ()
     promises: tuple[str, ...] = ()
     has_views: bool = False
+    last: Program | None = None  # the last step alone
 
     @classmethod
     def of(cls, kit: Kit, shape: Shape, source: str | None = None) -> "Sequence":
@@ -72,6 +73,9 @@ class Sequence:
             ops=(*self.ops, call.op),
             promises=tuple(sorted(promises)),
             has_views=self.has_views or line in _VIEWS,
+            last=kit.basic(call, kit.working_wrap(call) or kit.positions(call)[-1])
+            if kit.accepts(call.inputs["x"])
+            else None,
         )
 
     def program(self, op: str | None) -> Program:
@@ -79,5 +83,12 @@ class Sequence:
         body = "\n".join([*self.lines, *(f"yield {name}" for name in self.tensors)])
         cause = f"{self.ops[-1]} in a sequence" if self.ops else None
         return Program(
-            body, self.inputs, self.wrap, op, promises=self.promises, cause=cause, ops=self.ops
+            body,
+            self.inputs,
+            self.wrap,
+            op,
+            promises=self.promises,
+            cause=cause,
+            ops=self.ops,
+            basis=self.last,
         )

@@ -1,19 +1,20 @@
-"""What a program calls ``subject``: the subject under test, or plain torch in its place."""
+"""What a program calls ``subject``. ``oracle`` puts plain torch in its place."""
 
 import contextlib
 import gc
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tensorlaws._findings import Finding, Refused, Unfit, Wrong, summary
+from tensorlaws._allocation import allocated
+from tensorlaws._findings import Refused, Unfit, Wrong, summary
 from tensorlaws._lanes import failing_allocation
 from tensorlaws._subjects.tensor import TensorSubject
-from tensorlaws._tensor.seen import TOLERANCES, Seen, excerpt, mismatches
-
-State = dict[str, tuple[Tensor, bool]]  # a copy of each tensor, and whether it goes with its owner
+from tensorlaws._tensor.extras import State, check_state
+from tensorlaws._tensor.seen import Seen, excerpt, snapshot
 
 
 class Side:
@@ -49,6 +50,12 @@ class Side:
             nn.init.zeros_(bias)
         return layer
 
+    def holder(self, weight: Any) -> nn.Module:
+        """A module with ``weight`` as a buffer, which unlike a parameter is kept as it is."""
+        module = nn.Module()
+        module.register_buffer("weight", weight)
+        return module
+
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         torch.compiler.reset()
         return torch.compile(function, backend="aot_eager")
@@ -76,27 +83,50 @@ class Side:
 
     def expect(self, got: Any, want: Any) -> None:
         if got != want:
-            raise Wrong(f"gave {got}; plain torch gives {want}")
+            raise Wrong(f"gave {got}; plain torch gives {want}", f"{got} in place of {want}")
 
     def state(self, wrapped: Any) -> State:
-        tensors = self.subject.state(wrapped) if self.subject.state else {}
+        tensors = self._extras(wrapped)
         return {n: (t.detach().clone(), t.device == wrapped.device) for n, t in tensors.items()}
+
+    def _extras(self, wrapped: Any) -> Mapping[str, Tensor]:
+        try:
+            return self.subject.state(wrapped) if self.subject.state else {}
+        except (AttributeError, KeyError) as error:
+            problem = f"is of type {type(wrapped).__name__}, without its state ({summary(error)})"
+            raise Wrong(problem, "state is lost") from error
+
+    def is_whole(self, result: Any) -> None:
+        """A result of the subject's own type has state that can be read."""
+        if type(result) in self.types:
+            self._extras(result)
+
+    def assign(self, wrapped: Any) -> None:
+        """Give each attribute that is part of the extra state a new tensor, and look for it."""
+        for name, old in dict(self._extras(wrapped)).items():
+            if getattr(wrapped, name, None) is old:
+                new = torch.zeros_like(old)
+                try:
+                    setattr(wrapped, name, new)
+                except AttributeError as error:
+                    raise Refused(f"{name} is read-only: {summary(error)}") from error
+                if not torch.equal(self._extras(wrapped)[name], new):
+                    raise Wrong(f"set {name} to zeros, but the state still has {excerpt(old)}")
+
+    def releases(self, storage: "weakref.ref[Any]") -> None:
+        if storage() is not None:
+            gc.collect()
+        if storage() is not None:
+            raise Wrong("found the memory of the wrapped tensor still alive")
 
     def keeps(self, before: State, wrapped: Any, exactly: bool = False) -> None:
         """The extra state is still there, on its owner's device, with the values it had."""
-        if self.subject.state is None:
-            return
-        try:
-            after = self.subject.state(wrapped)
-        except (AttributeError, KeyError) as error:
-            kind = type(wrapped).__name__
-            raise Wrong(f"left a {kind} without its state ({summary(error)})") from error
-        for problem in _state_problems(before, after, wrapped.device, exactly):
-            raise Wrong(problem)
+        if self.subject.state is not None:
+            check_state(before, self._extras(wrapped), wrapped.device, exactly)
 
     def spoil(self, wrapped: Any) -> None:
         """Overwrite what can be reached of a tensor: its extra state, and what unwrap gives."""
-        reached = list(self.subject.state(wrapped).values()) if self.subject.state else []
+        reached = list(self._extras(wrapped).values())
         reached += [self.subject.unwrap(wrapped)] if self.subject.unwrap else []
         for tensor in reached:
             tensor.detach().zero_()
@@ -105,8 +135,7 @@ class Side:
         torch.get_device_module(self.device.type).synchronize()
 
     def allocated(self) -> int:
-        gc.collect()
-        return int(torch.get_device_module(self.device.type).memory_allocated())
+        return allocated(self.device)
 
     @contextlib.contextmanager
     def out_of_memory(self, after: int) -> Iterator[None]:
@@ -148,103 +177,8 @@ class Side:
         return Seen(facts, device, values, wrapped)
 
 
-class Oracle(Side):
-    """Plain torch's side. Its inputs hold what the subject holds, so rounding is no fault."""
-
-    def __init__(self, subject: TensorSubject, device: torch.device) -> None:
-        super().__init__(TensorSubject(name="plain", wrap=_same, unwrap=_same), device)
-        self.under_test = subject
-        self.rounding = 0.0
-        self.initial: list[Tensor] = []
-
-    def wrap(self, plain: Tensor) -> Any:
-        subject = self.under_test
-        if not subject.accepts(plain):
-            raise Unfit("accepts refuses the case's tensors")
-        if subject.unwrap is None or plain.is_meta:
-            return plain
-        # A dense copy, so that a layout which the subject mishandles cannot pass for rounding.
-        held, requires_grad = self._round_trip(snapshot(plain))
-        self.initial.append(held)
-        if not torch.equal(held, plain):
-            plain = self._holding(plain, held)
-        return plain.requires_grad_() if requires_grad and plain.is_leaf else plain
-
-    def _round_trip(self, dense: Tensor) -> tuple[Tensor, bool]:
-        subject, given = self.under_test, f"a {dense.dtype} tensor of shape {tuple(dense.shape)}"
-        assert subject.unwrap is not None
-        try:
-            with subject.context():
-                wrapped = subject.wrap(dense)
-                held = snapshot(subject.unwrap(wrapped))
-        except Exception as error:
-            finding: Finding = subject._judge_error(error, f"unwrap(wrap(x)), for {given},")
-            if finding.verdict == "crash":
-                finding.message += "; if the subject cannot hold this, say so in accepts"
-            raise finding from error
-        if (held.shape, held.dtype) != (dense.shape, dense.dtype):
-            came = f"{held.dtype} and shape {tuple(held.shape)}"
-            raise Wrong(f"unwrap(wrap(x)), for {given}, gave {came}", "wrap")
-        return held.to(dense.device), wrapped.requires_grad
-
-    def _holding(self, plain: Tensor, held: Tensor) -> Tensor:
-        if plain.is_floating_point():
-            error = (held - plain).abs().nan_to_num(0, 0).max() / plain.abs().nan_to_num(0, 0).max()
-            self.rounding = max(self.rounding, min(float(error.nan_to_num(0, 0)), 0.15))
-        if _overlaps(plain):
-            return held.clone().requires_grad_(plain.requires_grad)
-        plain.detach().copy_(held)
-        return plain
-
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return function
-
-    def rebuild(self, wrapped: Any) -> Any:
-        return wrapped
-
-
-def snapshot(plain: Tensor) -> Tensor:
-    plain = plain.detach()
-    if plain.layout != torch.strided:
-        plain = plain.to_dense()
-    return plain.clone(memory_format=torch.contiguous_format)
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def _overlaps(tensor: Tensor) -> bool:
-    reach = 0
-    for stride, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if n > 1 and stride <= reach:
-            return True
-        reach += (n - 1) * stride
-    return False
-
-
 def _linear(weight: Any) -> nn.Module:
     layer = nn.Linear(1, 1, bias=False, device="meta")
     is_parameter = isinstance(weight, nn.Parameter)
     layer.weight = weight if is_parameter else nn.Parameter(weight, requires_grad=False)
     return layer
-
-
-def _state_problems(
-    before: State, after: Mapping[str, Tensor], device: torch.device, exactly: bool
-) -> Iterator[str]:
-    for name, (old, follows) in before.items():
-        new = after.get(name)
-        if not isinstance(new, Tensor):
-            yield f"lost its {name}"
-        elif new.device != (home := device if follows else old.device) and (follows or exactly):
-            yield f"left its {name} on {new.device}; it belongs on {home}"
-        elif new.shape != old.shape:
-            yield f"changed the shape of its {name} from {tuple(old.shape)} to {tuple(new.shape)}"
-        elif exactly and new.dtype != old.dtype:
-            yield f"changed the dtype of its {name} from {old.dtype} to {new.dtype}"
-        elif not (new.is_meta or old.is_meta):
-            new, old = snapshot(new).cpu(), old.cpu()
-            tolerance = 0 if new.dtype == old.dtype else TOLERANCES.get(new.dtype, 0)
-            if mismatches(new, old, tolerance).any():
-                yield f"changed its {name} from {excerpt(old)} to {excerpt(new)}"

@@ -6,6 +6,7 @@ import io
 import math
 import pickle
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,7 @@ class Foreign(Tensor):
 _IMPORTS = {
     "copy": (copy, "import copy"),
     "pickle": (pickle, "import pickle"),
+    "weakref": (weakref, "import weakref"),
     "inf": (math.inf, "from math import inf"),
     "nan": (math.nan, "from math import nan"),
     "torch": (torch, "import torch"),

@@ -1,0 +1,243 @@
+"""Tensor subclasses that are right but for one fault."""
+
+import torch
+from torch import Tensor
+
+from mutation import Mutant, listed
+from tensorlaws import TensorSubject
+
+FOUND = []
+
+
+def plain(tensor):
+    return tensor.as_subclass(Tensor)
+
+
+def mutant(law, *intercepts, op=None, verdict="wrong", wrap=lambda t: t, **options):
+    """Send the named functions to the decorated fault, as ``fault(right, *args, **kwargs)``."""
+
+    def decorate(fault):
+        def torch_function(cls, func, types, args=(), kwargs=None):
+            def right(*args, **kwargs):
+                return super(kind, cls).__torch_function__(func, types, args, kwargs)
+
+            call = (lambda *a, **k: fault(right, *a, **k)) if func.__name__ in intercepts else right
+            return call(*args, **(kwargs or {}))
+
+        name = fault.__name__.title()
+        members = {"__torch_function__": classmethod(torch_function), "__module__": __name__}
+        kind = globals()[name] = type(name, (Tensor,), members)  # pickle finds it by name
+
+        def wrapped(tensor):
+            tensor = wrap(tensor).as_subclass(kind)
+            tensor.from_wrap = True
+            return tensor
+
+        subject = TensorSubject(name=fault.__name__, wrap=wrapped, unwrap=plain, **options)
+        FOUND.append(Mutant(law, subject, op, verdict=verdict))
+
+    return decorate
+
+
+# dispatch
+
+
+@mutant("dispatch.opinfo", "erf", op="erf")
+def tanh_for_erf(right, x):
+    return x.tanh()
+
+
+@mutant("dispatch.own_shapes", "addmm", op="addmm", shapes=[(32, 64)])
+def drops_alpha(right, *args, **kwargs):
+    return right(*args)
+
+
+@mutant("dispatch.spellings", "__rsub__", op="sub")
+def unreflected(right, x, other):
+    return x - other
+
+
+@mutant("dispatch.keyword_arguments", "linear", op="linear")
+def drops_keyword_bias(right, *args, bias=None, **kwargs):
+    return right(*args, **kwargs)
+
+
+@mutant("dispatch.negative_dims", "cumsum", op="cumsum")
+def clamps_dim(right, x, dim):
+    return right(x, max(dim, 0))
+
+
+@mutant("dispatch.in_place", "zero_", op="zero")
+def zeroes_a_copy(right, x):
+    return right(x.clone())
+
+
+@mutant("dispatch.out", "add", op="add")
+def ignores_out(right, *args, out=None, **kwargs):
+    return right(*args, **kwargs)
+
+
+@mutant("dispatch.dtypes", "neg", op="neg")
+def computes_in_float(right, x):
+    return right(x.float())
+
+
+@mutant("dispatch.promotion", "add", op="add")
+def never_promotes(right, x, other):
+    return right(x, other).to(x.dtype)
+
+
+@mutant("dispatch.random", "rand_like", op="rand_like")
+def forks_the_generator(right, x):
+    with torch.random.fork_rng(devices=[]):
+        return right(x)
+
+
+@mutant("dispatch.errors", "select", op="select")
+def wraps_the_index(right, x, dim, index):
+    return right(x, dim, index % x.shape[dim])
+
+
+@mutant("dispatch.inputs_unchanged", "neg", op="neg")
+def negates_its_input(right, x):
+    return x.neg_().clone()
+
+
+@mutant("dispatch.defers", "add", op="add")
+def handles_strangers(right, x, other):
+    return plain(x) + plain(other)
+
+
+@mutant("dispatch.round_trip", wrap=torch.sign)
+def keeps_signs(): ...
+
+
+# layout
+
+
+@mutant("layout.wrap_values", wrap=lambda t: t.as_strided(t.shape, t.stride(), 0))
+def forgets_the_offset(): ...
+
+
+@mutant("layout.wrap_strides", wrap=Tensor.contiguous)
+def packs_on_wrap(): ...
+
+
+@mutant("layout.view_strides", "select", op="select")
+def selects_a_copy(right, *args):
+    return right(*args).clone()
+
+
+@mutant("layout.computed_values", "neg", op="neg")
+def assumes_contiguous(right, x):
+    strides = torch.empty(x.shape, device="meta").stride()
+    fits = x.untyped_storage().nbytes() >= x.numel() * x.element_size()
+    return right(x.as_strided(x.shape, strides, 0) if fits else x)
+
+
+@mutant("layout.computed_strides", "exp", op="exp")
+def packs_results(right, x):
+    return right(x).contiguous()
+
+
+@mutant("layout.view_aliases", "narrow", op="narrow")
+def narrows_a_copy(right, *args):
+    return right(*args).clone()
+
+
+@mutant("layout.copies_do_not_alias", "clone", op="clone")
+def clones_nothing(right, x, **kwargs):
+    return x
+
+
+@mutant("layout.conj_and_neg_bits", "conj", op="conj")
+def drops_the_bit(right, x):
+    return x
+
+
+@mutant("layout.reshape_in_place", "t_", op="t")
+def transposes_a_view(right, x):
+    return x.t()
+
+
+# programs
+
+
+@mutant("programs.op_then_op", "t", "transpose", "permute", "narrow", "select", "unsqueeze")
+def views_of_results_are_zero(right, x, *args):
+    view = right(x, *args)
+    return view if hasattr(x, "from_wrap") else torch.zeros_like(view)
+
+
+@mutant("programs.op_twice", "softmax", op="softmax")
+def caches_by_tensor(right, x, *args):
+    return vars(x).setdefault("cached", right(x, *args))
+
+
+@mutant("programs.view_then_write", "mul_", "add_", "fill_", "zero_", "neg_", "clamp_", "copy_")
+def writes_from_the_start(right, x, *args, **kwargs):
+    right(x.as_strided(x.shape, x.stride(), 0), *args, **kwargs)
+    return x
+
+
+@mutant("programs.sequences", "mul", "add", "sub", "clone", "neg", "abs", "tanh", "sum", "cat")
+def reads_results_as_zero(right, *args, **kwargs):
+    result = right(*args, **kwargs)
+    operands = [t for t in args if isinstance(t, Tensor)]
+    return result if all(hasattr(t, "from_wrap") for t in operands[:1]) else result.zero_()
+
+
+# autograd
+
+
+@mutant("autograd.gradients", "tanh", op="tanh")
+def straight_through(right, x):
+    return x + (right(x) - x).detach()
+
+
+@mutant("autograd.frozen_operand", "linear", op="linear")
+def cuts_the_graph(right, *args):
+    return right(*args).detach()
+
+
+@mutant("autograd.no_grad", "clone", op="clone")
+def enables_grad(right, x, **kwargs):
+    with torch.enable_grad():
+        return right(x, **kwargs)
+
+
+@mutant("autograd.inference_mode", "t", op="t", verdict="crash")
+def reads_the_version(right, x):
+    if torch.is_inference_mode_enabled():
+        torch.ones(1)._version  # noqa: B018 (inference tensors have none)
+    return right(x)
+
+
+class Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = 1 - x.tanh() ** 2
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slope
+
+
+@mutant("autograd.double_backward", "tanh", op="tanh")
+def constant_slope(right, x):
+    return Tanh.apply(plain(x))
+
+
+@mutant("autograd.bookkeeping", "register_hook", op="register_hook")
+def ignores_hooks(right, x, hook):
+    return None
+
+
+@mutant("autograd.inner_tensors", "requires_grad_")
+def tracks_an_inner_tensor(right, x, *args):
+    x.inner = plain(x).detach().requires_grad_()
+    return right(x, *args)
+
+
+MUTANTS, SUBJECTS = listed(*FOUND)

@@ -1,0 +1,55 @@
+"""The laws for tensors raise no false alarm on subjects that have no code of their own."""
+
+import pytest
+
+from tensorlaws import TensorSubject
+from tensorlaws._law import all_laws
+from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._tensor import controls, opinfo
+
+# Real tensors, held to the answers that the laws for subjects without data state themselves.
+as_if_without_data = TensorSubject(name="as_if_without_data", wrap=lambda t: t, unwrap=None)
+
+
+def run(subject, law, lane="cpu", module="tensorlaws._tensor.controls", **options):
+    return supervisor.run(Job(f"{module}:{subject.name}", subject.name, law, lane, **options))
+
+
+def each_law():
+    for law in all_laws().values():
+        # sim is itself tested against the CPU, so there only the laws that the CPU lacks run.
+        lanes = {"cpu", "cuda"} if "cpu" in law.lanes else set(law.lanes)
+        if lanes := [lane for lane in lanes if law.applies(controls.plain, lane)]:
+            yield pytest.param(law.id, marks=pytest.mark.lanes(*lanes))
+
+
+@pytest.mark.parametrize("law", each_law())
+def test_plain_tensors_pass(law, device, profile):
+    results = run(controls.plain, law, device.type, profile=profile)
+    assert [r for r in results if r.verdict not in ("pass", "not_exercised")] == []
+
+
+@pytest.mark.parametrize("law", each_law())
+def test_an_empty_subclass_passes_or_inherits(law, device, profile):
+    results = run(controls.empty_subclass, law, device.type, profile=profile)
+    assert [result for result in results if result.fails] == []
+
+
+def test_what_torch_does_to_every_subclass_is_inherited():
+    [result] = run(controls.empty_subclass, "lifecycle.save", op="safe_globals")
+    assert (result.verdict, result.fails) == ("inherited", False)
+    assert "empty_subclass" in result.message
+
+
+def test_the_quick_profile_reaches_nearly_every_opinfo():
+    results = run(controls.plain, "dispatch.opinfo")
+    missed = [result.op for result in results if not result.cases]
+    assert len(results) > 550
+    assert missed == [], opinfo
+
+
+@pytest.mark.lanes("sim", "cuda")
+@pytest.mark.parametrize("law", ["devices.propagation", "devices.mixing"])
+def test_stated_answers_are_those_of_a_real_device(law, device):
+    results = run(as_if_without_data, law, device.type, module=__file__)
+    assert {result.verdict for result in results} == {"pass"}, results
