@@ -29,7 +29,8 @@ def adapt(name, **options):
 
 def global_state():
     seeds = torch.get_rng_state().tolist(), random.getstate()
-    return seeds, repr(hypothesis.settings()), torch.backends.flags_frozen(), torch.get_num_threads()
+    flags = torch.backends.flags_frozen(), torch.get_num_threads()
+    return seeds, flags, repr(hypothesis.settings())
 
 
 BEFORE = global_state()

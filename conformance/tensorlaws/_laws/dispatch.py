@@ -142,7 +142,9 @@ def out(trial: TensorTrial) -> Iterator[Cases]:
             for wrap in dict.fromkeys(kit.main_positions(into) + kit.positions(into)[-2:]):
                 operands = tuple(name for name in wrap if name != "out")
                 basis = kit.basic(call, operands) if operands else None
-                yield kit.program(into, wrap, body, promises=("in-place",), basis=basis)
+                yield kit.program(
+                    into, wrap, body, promises=("in-place",), basis=basis, cause="out="
+                )
 
     return each_op([catalog.COMPUTING], programs, with_opinfo=True)
 

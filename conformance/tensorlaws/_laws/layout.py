@@ -185,7 +185,8 @@ def copies_do_not_alias(trial: TensorTrial) -> Iterator[Cases]:
         for call in kit.first_fit(lines):
             for written, read in (("other", "x"), ("x", "other")):
                 body = f"other = {call.text}\n{_write(kit, written)[0]}\nyield {read}"
-                yield kit.program(call, ("x",), body, basis=kit.basic(call, ("x",)))
+                basis, cause = kit.basic(call, ("x",)), f"{op}, then a write"
+                yield kit.program(call, ("x",), body, basis=basis, cause=cause)
 
     return each_op([catalog.COPIES], programs)
 

@@ -84,6 +84,7 @@ def departure(
     if want.error is None and program.raises and not program.alone:
         raise Unfit("plain torch accepts the case")
 
+    side.lossy = oracle.rounding > 0
     got = execute(program, side, seed)
     given = [subject.tolerance[op] for op in (program.op, *program.ops) if op in subject.tolerance]
     tolerance = max(given, default=subject.tolerance.get("*"))
@@ -95,6 +96,8 @@ def departure(
         if difference := rules.first(came, right):
             return _differs(program, line, difference, oracle)
     if got.error is not None:
+        if program.raises and type(got.error) is type(want.error):
+            return None
         return _raised(program, subject, got)
     if program.raises:
         if subject.unwrap is None and not program.alone and _needs_values(program, device, seed):
@@ -123,6 +126,8 @@ def _differs(program: Program, line: int, difference: Difference, oracle: Oracle
         old.shape == values.shape and old.dtype == values.dtype and old.cpu().equal(values)
         for old in oracle.initial[:1]
     )
+    if difference.got == "None" and program.call_at(line).endswith(".grad"):
+        aspect = "requires_grad"
     signature = (line, difference.path, aspect, difference.got if values is None else None)
     return Failure(Wrong(message), signature, aspect, unchanged and "in-place" in program.promises)
 

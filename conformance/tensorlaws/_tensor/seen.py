@@ -48,6 +48,7 @@ class Comparison:
     homes: dict[torch.device, torch.device]  # where a subject pretends to be, by true device
     values: bool = True
     rounded: bool = False
+    scale: float = 0  # the largest typical value so far: an admitted error outlives its op
 
     def first(self, got: Any, want: Any, path: str = "") -> Difference | None:
         if isinstance(got, Seen) and isinstance(want, Seen):
@@ -88,10 +89,12 @@ class Comparison:
         if tolerance is None:
             exact = not (right.is_floating_point() or right.is_complex())
             tolerance = 0 if exact else max(TOLERANCES.get(right.dtype, 0.125), self.precision)
-        wrong = mismatches(came, right, tolerance)
+        else:
+            self.scale = max(self.scale, _sizes(right)[0])
+        wrong = mismatches(came, right, tolerance, scale=self.scale)
         if wrong.any() and self.rounding and got.wrapped:
             # A lossy subject may round what it stores, by about as much as its wrap does.
-            wrong = mismatches(came, right, tolerance, 3 * self.rounding)
+            wrong = mismatches(came, right, tolerance, 3 * self.rounding, self.scale)
             self.rounded = True
         elif self.rounded:
             return None  # computed from rounded values, which the oracle does not have
@@ -108,16 +111,24 @@ def snapshot(plain: Tensor) -> Tensor:
     return plain.clone(memory_format=torch.contiguous_format)
 
 
-def mismatches(got: Tensor, want: Tensor, tolerance: float, rounding: float = 0) -> Tensor:
+def mismatches(
+    got: Tensor, want: Tensor, tolerance: float, rounding: float = 0, scale: float = 0
+) -> Tensor:
     """Where the error is beyond a share of the value itself plus a typical value."""
     if not tolerance and not rounding and not (want.is_floating_point() or want.is_complex()):
         return got != want
     wide = torch.complex128 if want.is_complex() or got.is_complex() else torch.float64
     got, want = got.to(wide), want.to(wide)
-    sizes = want.abs()[want.isfinite()]
-    typical, largest = (float(sizes.median()), float(sizes.max())) if sizes.numel() else (0, 0)
-    slack = tolerance * max(typical, 0.1) + rounding * largest
+    typical, largest = _sizes(want)
+    slack = tolerance * max(typical, scale, 0.1) + rounding * largest
     return ~torch.isclose(got, want, rtol=tolerance, atol=slack, equal_nan=True)
+
+
+def _sizes(values: Tensor) -> tuple[float, float]:
+    """The median and the largest of the finite magnitudes."""
+    values = values.to(torch.complex128 if values.is_complex() else torch.float64)
+    sizes = values.abs()[values.isfinite()]
+    return (float(sizes.median()), float(sizes.max())) if sizes.numel() else (0, 0)
 
 
 def excerpt(values: Tensor, start: int = 0) -> str:

@@ -30,6 +30,7 @@ class Sequence:
     ops: tuple[str, ...] = ()
     promises: tuple[str, ...] = ()
     has_views: bool = False
+    cause: str | None = None
     last: Program | None = None  # the last step alone
 
     @classmethod
@@ -53,7 +54,10 @@ class Sequence:
         # The operands that the call needs wrapped when it stands alone.
         wrap = [names[name] for name in kit.working_wrap(call) or () if name != "x"]
         tensors, promises = dict(self.tensors), set(self.promises)
+        cause = f"{call.op} in a sequence"
         if line in _WRITES:
+            if self.ops:  # the layout laws give these faults the same names
+                cause = "aliasing" if self.has_views else f"{self.ops[-1]}, then a write"
             lines = [text, f"yield {target}"]
             promises |= {"in-place", "aliasing"} if self.has_views else {"in-place"}
         else:
@@ -73,6 +77,7 @@ class Sequence:
             ops=(*self.ops, call.op),
             promises=tuple(sorted(promises)),
             has_views=self.has_views or line in _VIEWS,
+            cause=cause,
             last=kit.basic(call, kit.working_wrap(call) or kit.positions(call)[-1])
             if kit.accepts(call.inputs["x"])
             else None,
@@ -81,14 +86,13 @@ class Sequence:
     def program(self, op: str | None) -> Program:
         """It yields each result, and then every tensor again, to see what later steps did to it."""
         body = "\n".join([*self.lines, *(f"yield {name}" for name in self.tensors)])
-        cause = f"{self.ops[-1]} in a sequence" if self.ops else None
         return Program(
             body,
             self.inputs,
             self.wrap,
             op,
             promises=self.promises,
-            cause=cause,
+            cause=self.cause,
             ops=self.ops,
             basis=self.last,
         )

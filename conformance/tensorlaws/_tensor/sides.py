@@ -25,6 +25,7 @@ class Side:
         self.device = device
         self.homes: dict[torch.device, torch.device] = {}
         self.types: set[type] = set()  # what unwrap can read
+        self.lossy = False
 
     def wrap(self, plain: Tensor) -> Any:
         device = plain.device
@@ -121,7 +122,9 @@ class Side:
 
     def keeps(self, before: State, wrapped: Any, exactly: bool = False) -> None:
         """The extra state is still there, on its owner's device, with the values it had."""
-        if self.subject.state is not None:
+        # A quantized tensor may answer a cast with plain values, which need no scales.
+        dequantized = self.lossy and not exactly and type(wrapped) is Tensor
+        if self.subject.state is not None and not dequantized:
             check_state(before, self._extras(wrapped), wrapped.device, exactly)
 
     def spoil(self, wrapped: Any) -> None:
