@@ -63,8 +63,8 @@ class _Call:
 
     def __init__(self, op: Schema) -> None:
         self.op = op
-        self.timeline, self.is_away = _streams.launch()
-        self.access = self.timeline.queue(op.name)
+        self.access = _streams.launch(op.name)
+        self.timeline = self.access.timeline
         self.synchronizes = op.synchronizes
         self.has_numbers = False
         self.has_host_operands = False
@@ -92,8 +92,6 @@ class _Call:
         block = _tensors.block_of(storage, self.timeline)
         alias = _tensors.host_alias(value, block, region)
         block.touch(self.access, region, slot.written)
-        if self.is_away:
-            block.announce(self.timeline)
         self.storages.append((alias, storage))
         if slot.written:
             self.written.append((value, alias, region))

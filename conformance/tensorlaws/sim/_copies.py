@@ -21,14 +21,12 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         return _compute.run("copy_", target, source)
     uploads = source.is_cpu
     on_device, on_host = (target, source) if uploads else (source, target)
-    timeline, is_away = _streams.launch()
-    access = timeline.queue("copy_ (host to device)" if uploads else "copy_ (device to host)")
+    access = _streams.launch("copy_ (host to device)" if uploads else "copy_ (device to host)")
+    timeline = access.timeline
     region = region_of(on_device)
     block = _tensors.block_of(on_device.untyped_storage(), timeline)
     alias = _tensors.host_alias(on_device, block, region)
     block.touch(access, region, writes=uploads)
-    if is_away:
-        block.announce(timeline)
     _host.begin_copy(on_host, access, writes=not uploads)
     if uploads:
         alias.copy_(on_host)

@@ -10,6 +10,7 @@ from tensorlaws.sim import (
     _backward,
     _compute,
     _copies,
+    _generic,
     _host,
     _layers,
     _metadata,
@@ -66,6 +67,7 @@ def _register() -> None:
         part.register_all()
     _storages.patch()
     _backward.patch()
+    _generic.patch()
     _module.manual_seed(torch.initial_seed())
     private.answer_for_accelerator(
         getStream=_module.current_stream,

@@ -141,6 +141,8 @@ class Block:
                 self._check_reuse(access)
             self.history.check(access, region, writes)
             self.history.add(access, region, writes)
+            for timeline in access.sharers:
+                self.announce(timeline)
 
     def announce(self, timeline: Timeline) -> None:
         """Keep this block from reuse until that stream has finished with it."""

@@ -9,7 +9,6 @@ import torch
 
 from tensorlaws._private import sim as private
 from tensorlaws.sim import _streams, _tensors
-from tensorlaws.sim._memory import ledger
 from tensorlaws.sim._regions import bytes_needed, region_of
 from tensorlaws.sim._registry import Kernel, kernel, library, register
 from tensorlaws.sim._schemas import schema
@@ -55,13 +54,7 @@ def _empty(overload: str, *args: Any, device: Any = None, **options: Any) -> tor
     _streams.check_device(device)
     if options.pop("pin_memory", False):
         raise RuntimeError("Only dense CPU tensors can be pinned")
-    try:
-        host = schema(overload).redispatch(private.CPU_KEYS, *args, **options)
-    except RuntimeError as error:
-        if "DefaultCPUAllocator" not in str(error):
-            raise
-        nbytes = math.prod(args[0]) * (options.get("dtype") or torch.get_default_dtype()).itemsize
-        raise ledger.refusal(nbytes, "the host has no more") from error
+    host = schema(overload).redispatch(private.CPU_KEYS, *args, **options)
     storage = _tensors.adopt_storage(host, _streams.current_timeline())
     return _tensors.sim_alias(host, storage, region_of(host))
 
@@ -73,7 +66,7 @@ def _zeros(size: Sequence[int], **options: Any) -> torch.Tensor:
 
 def _grow(storage: torch.UntypedStorage, nbytes: int) -> None:
     if nbytes > storage.nbytes():
-        _tensors.resize_storage(storage, nbytes, _streams.launch()[0])
+        _tensors.resize_storage(storage, nbytes)
 
 
 def _bytes_for(tensor: torch.Tensor, offset: int, size: Sequence[int], stride: Any = ()) -> int:

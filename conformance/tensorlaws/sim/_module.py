@@ -20,6 +20,8 @@ from tensorlaws.sim._streams import (
 
 __all__ = ["Event", "Stream", "current_stream", "default_stream", "set_stream", "synchronize"]
 
+_initialized = True  # checkpointing restores the random state only of a module that says so
+
 
 def is_available() -> bool:
     return True

@@ -38,11 +38,11 @@ class Timeline:
         # Replaced, never changed: each allocation keeps the one it started with.
         self.freed: dict[Timeline, Access] = {}
 
-    def queue(self, op: str) -> "Access":
+    def queue(self, op: str, sharers: tuple["Timeline", ...] = ()) -> "Access":
         with lock:
             self.tick += 1
             busy.add(self)
-            return Access(self, self.tick, op)
+            return Access(self, self.tick, op, sharers)
 
     def now(self) -> Clock:
         """All that has happened once the ops queued so far have run."""
@@ -67,6 +67,7 @@ class Access(NamedTuple):
     timeline: Timeline
     tick: int
     op: str
+    sharers: tuple[Timeline, ...] = ()  # streams on which autograd would record the op's tensors
 
 
 def finish(clock: Clock) -> None:

@@ -1,16 +1,20 @@
 """Registering Python functions with torch's dispatcher."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tensorlaws._private import sim as private
+from tensorlaws.sim._memory import ledger
 
 Kernel = Callable[..., Any]
 
 sim_kernels: dict[str, Kernel] = {}
+
+_HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* tried to allocate (\d+) bytes")
 
 
 @functools.cache
@@ -24,8 +28,13 @@ def kernel(function: Kernel) -> Kernel:
 
     @private.hide_from_compiler
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        with private.no_torch_function(), private.bare_cpu():
-            return function(*args, **kwargs)
+        try:
+            with private.no_torch_function(), private.bare_cpu():
+                return function(*args, **kwargs)
+        except RuntimeError as error:
+            if request := _HOST_IS_FULL.search(str(error)):
+                raise ledger.refusal(int(request[1]), "the host has no more") from error
+            raise
 
     return guarded
 

@@ -43,7 +43,7 @@ def _adopt(memory: torch.UntypedStorage) -> torch.UntypedStorage:
 
 
 def _resize(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
-    _tensors.resize_storage(storage, operator.index(nbytes), _streams.launch()[0])
+    _tensors.resize_storage(storage, operator.index(nbytes))
     return storage
 
 

@@ -11,7 +11,7 @@ import torch
 
 from tensorlaws._private import sim as private
 from tensorlaws.sim import _host
-from tensorlaws.sim._ordering import Clock, Timeline, busy, lock
+from tensorlaws.sim._ordering import Access, Clock, Timeline, busy, lock
 
 _ids = itertools.count()
 _timelines: "weakref.WeakValueDictionary[int, Timeline]" = weakref.WeakValueDictionary()
@@ -60,7 +60,7 @@ class Event:
 
     @private.hide_from_compiler
     def record(self, stream: "Stream | None" = None) -> None:
-        self._clock = (timeline_of(stream) if stream else launch()[0]).now()
+        self._clock = (timeline_of(stream) if stream else current_timeline()).now()
         self._time = time.perf_counter()
 
     @private.hide_from_compiler
@@ -193,7 +193,10 @@ def _current_and_caller() -> tuple[Stream, Stream]:
         node = private.running_node_number()
         chosen_here = choice and choice.backward_id == private.backward_id()
         if node is not None and node != _ACCUMULATES and not chosen_here:
-            return _forward.stream_of(node), caller
+            current = _forward.stream_of(node)
+            if current is not caller:
+                current.wait_stream(caller)  # see launch()
+            return current, caller
     return caller, caller
 
 
@@ -201,19 +204,18 @@ def current_timeline() -> Timeline:
     return _current_and_caller()[0]._timeline
 
 
-def launch() -> tuple[Timeline, bool]:
-    """The timeline for an op about to be queued, and whether backward took it from its caller's.
+def launch(op: str) -> Access:
+    """Queue an op on the current stream.
 
-    CUDA's autograd engine orders such an op with its producers and consumers. Here the op waits
-    for the caller's stream, which in turn waits for the op.
+    CUDA's autograd engine orders a node on another stream with its producers and consumers. Here
+    the node waits for the stream that called backward, which in turn waits for the node's ops.
     """
     current, caller = _current_and_caller()
-    timeline = current._timeline
     if current is caller:
-        return timeline, False
-    timeline.wait(caller._timeline.now())
-    caller._timeline.wait({**timeline.now(), timeline: timeline.tick + 1})
-    return timeline, True
+        return current._timeline.queue(op)
+    access = current._timeline.queue(op, (current._timeline, caller._timeline))
+    caller.wait_stream(current)
+    return access
 
 
 @private.hide_from_compiler

@@ -6,6 +6,7 @@ Everything here runs inside a kernel: see ``_registry.kernel``.
 import torch
 
 from tensorlaws._private import sim as private
+from tensorlaws.sim import _streams
 from tensorlaws.sim._memory import Block, ledger
 from tensorlaws.sim._ordering import Timeline
 from tensorlaws.sim._regions import Region
@@ -67,17 +68,18 @@ def is_resizable(storage: torch.UntypedStorage) -> bool:
     return block is not None and block.host.untyped_storage().resizable()
 
 
-def resize_storage(storage: torch.UntypedStorage, nbytes: int, timeline: Timeline) -> None:
+def resize_storage(storage: torch.UntypedStorage, nbytes: int) -> None:
     """Move a storage to a new allocation, as CUDA does. If that fails, nothing has changed."""
     if not is_resizable(storage):
         raise RuntimeError("Trying to resize storage that is not resizable")
+    timeline = _streams.current_timeline()
     old = block_of(storage, timeline)
     memory = old.host.untyped_storage()
     host = torch.empty(nbytes, dtype=torch.uint8)
     ledger.charge(nbytes)
     new = Block(host, nbytes, timeline)
     if kept := min(nbytes, storage.nbytes()):
-        access, region = timeline.queue("resize_"), (0, (kept,), (1,), 1)
+        access, region = _streams.launch("resize_"), (0, (kept,), (1,), 1)
         old.touch(access, region, writes=False)
         new.touch(access, region, writes=True)
         host[:kept] = _over(memory, torch.uint8).as_strided((kept,), (1,))

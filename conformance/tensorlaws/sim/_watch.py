@@ -32,7 +32,8 @@ def start() -> None:
             if not private.has_kernel(f"aten::{name}", "BackendSelect"):
                 check = functools.partial(_check_and_run, name)
                 library().impl(name, check, "BackendSelect", with_keyset=True)
-        library().impl("resolve_neg", _resolve_neg, "AutogradCPU")
+        for key in ("AutogradCPU", "CPU"):
+            library().impl("resolve_neg", _resolve_neg, key)
 
 
 @private.hide_from_compiler
@@ -55,8 +56,8 @@ def _check_and_run(overload: str, keys: Any, /, *args: Any, **kwargs: Any) -> An
 
 @private.hide_from_compiler
 def _resolve_neg(tensor: torch.Tensor) -> torch.Tensor:
-    """``tolist()`` reads memory directly. This is the one op that it calls first."""
+    """``tolist()`` and ``numpy()`` reach memory directly. Both call this op first."""
     with private.no_torch_function():
         if tensor.layout == torch.strided and type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            _host.touch(tensor, "tolist", writes=False)
+            _host.touch(tensor, "tolist or numpy", writes=False)
         return tensor.clone() if tensor.is_neg() else tensor

@@ -1,0 +1,68 @@
+"""What installing does to a process. Each test needs a fresh one."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+pytestmark = pytest.mark.lanes("sim")
+
+
+def run(source):
+    program = "import torch\nfrom tensorlaws import sim\n" + textwrap.dedent(source)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_inert_until_installed_and_exits_cleanly_after():
+    output = run("""
+        import threading
+        print(hasattr(torch, "sim"), "__new__" in vars(torch.UntypedStorage))
+        try:
+            torch.device("sim")
+        except RuntimeError:
+            print("unknown")
+        print(sim.install(), sim.install(), torch.accelerator.current_accelerator())
+
+        def work():
+            torch.sim.set_stream(torch.sim.Stream())
+            x = torch.ones(2, device="sim", requires_grad=True)
+            x.sin().sum().backward()
+            in_flight.append(x.grad.to("cpu", non_blocking=True))
+
+        in_flight = []
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+        work()
+    """)
+    assert output.split() == ["False", "False", "unknown", "sim:0", "sim:0", "sim"]
+
+
+def test_too_late_after_a_backward_pass():
+    output = run("""
+        x = torch.ones((), requires_grad=True)
+        x.backward()
+        for _ in range(2):
+            try:
+                sim.install()
+            except RuntimeError as error:
+                print(error)
+        x.backward()
+        print(hasattr(torch, "sim"), x.grad.item())
+    """)
+    assert output.count("too late to install sim") == 2
+    assert output.endswith("False 2.0\n")
+
+
+def test_another_custom_device_has_the_slot():
+    output = run("""
+        torch.utils.rename_privateuse1_backend("npu")
+        try:
+            sim.install()
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert "'npu' has taken it" in output
