@@ -38,6 +38,13 @@ SUBJECTS = [
     configured(
         "torchao_int8_dynamic", ao.Int8DynamicActivationInt8WeightConfig(), tolerance=ROUNDS_INPUTS
     ),
+    TensorSubject(
+        name="torchao_int8_asymmetric",
+        wrap=lambda t: ao.Int8Tensor.from_hp(t, ao.PerRow(), ao.MappingType.ASYMMETRIC),
+        unwrap=lambda q: q.dequantize(),
+        state=inner_tensors,
+        **OPTIONS,
+    ),
     configured("torchao_float8", ao.Float8WeightOnlyConfig()),
     configured(
         "torchao_int4",

@@ -23,6 +23,7 @@ from typing import Any, TextIO
 from tensorlaws import _targets
 from tensorlaws._lanes import open_lane
 from tensorlaws._law import Trial, all_laws
+from tensorlaws._report.libraries import libraries_of
 from tensorlaws._result import Result
 from tensorlaws._run import verdicts
 from tensorlaws._run.trials import open_trial
@@ -49,7 +50,8 @@ class Server:
         for own_target, subject in _targets.load(target).items():
             verdicts.check_known(subject)
             laws = [name for name, law in all_laws().items() if law.applies(subject, lane)]
-            described.append({"name": subject.name, "target": own_target, "laws": laws})
+            facts = {"name": subject.name, "target": own_target, "laws": laws}
+            described.append({**facts, "libraries": libraries_of(subject)})
         self.send("done", described)
 
     def replay(self, script: str) -> None:

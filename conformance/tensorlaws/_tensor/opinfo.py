@@ -18,6 +18,7 @@ from tensorlaws._tensor.literals import NoLiteral, literal
 _OUT_OF_BOUNDS = {("as_strided", "partial_views")}
 _UNINITIALISED = {"empty_like", "new_empty", "new_empty_strided", "resize_", "resize_as_"}
 _MAX_BYTES = 1 << 20  # of one operand; a few error samples are far larger, to overflow an index
+_MAX_DIMS = 64  # an error sample has more, and torch cannot even reduce it
 _FIRST = 24  # the quick profile picks among this many samples, as making them all takes seconds
 
 
@@ -97,7 +98,8 @@ def _call(entry: Any, sample: Any) -> Call | None:
 
     def name_of(tensor: Tensor) -> str:
         strided = tensor.layout == torch.strided
-        if tensor.is_meta or (strided and tensor.untyped_storage().nbytes() > _MAX_BYTES):
+        too_large = strided and tensor.untyped_storage().nbytes() > _MAX_BYTES
+        if tensor.is_meta or too_large or tensor.ndim > _MAX_DIMS:
             raise NoLiteral
         name = names.setdefault(id(tensor), f"x{len(names)}")
         inputs[name] = tensor.detach().resolve_conj().resolve_neg() if strided else tensor.detach()
