@@ -60,10 +60,11 @@ def _every_call(trial: StateTrial, dense: bool = False) -> Iterator[Cases]:
         "trans_state": [Step("trans_state", s) for s in (*trial.subject._states, '"x"')],
         "reset_payload": [Step("reset_payload", source) for source in (*DENSE[3:5], '"x"')],
         "copy_payload": [Step("copy_payload", source) for source in (GAPPED, DENSE[3], '"x"')],
-        "move_to": [Step("move_to", elsewhere(trial), fail_after=n) for n in (None, 0, 1)],
+        "move_to": [Step("move_to", elsewhere(trial), fail_after=n) for n in (0, 1, None)],
         "del": [Step("del")],
     }
-    yield Cases("make", [Program([Step("make", source)]) for source in (*DENSE, "None")])
+    made = (*DENSE, "None", '"x"')
+    yield Cases("make", [Program([Step("make", source)]) for source in made])
     for op, calls in steps.items():
         # Autograd can tie a new payload to the old one.
         yield Cases(op, [*in_each_state(trial, *calls), *(holding(LEAF, call) for call in calls)])
@@ -160,6 +161,8 @@ def queries(trial: StateTrial, program: Program) -> None:
     subject = trial.subject
 
     def check(call: Call) -> None:
+        if call.step.on not in call.holders:
+            raise Unfit(f"{call.story} was refused")
         holder, now = call.holders[call.step.on], call.after[call.step.on]
         free = now.state == subject.free
         right: dict[str, Any] = {"is_null": free}

@@ -80,16 +80,11 @@ def notes(inputs: Any) -> list[Note]:
     for path, value in walk(inputs):
         facts = _of_tensor(value) if isinstance(value, Tensor) else _of_other(value)
         if isinstance(value, Tensor):
-            facts["identity"] = _first_with(objects, value, path)
+            facts["identity"] = objects.setdefault(id(value), path)
             if "stride" in facts and value.numel():
-                facts["storage"] = _first_with(storages, value.untyped_storage(), path)
+                facts["storage"] = storages.setdefault(id(value.untyped_storage()), path)
         noted.append(Note(path, facts))
     return noted
-
-
-def _first_with(seen: dict[int, str], shared: object, path: str) -> str:
-    first = seen.setdefault(id(shared), path)
-    return "of its own" if first == path else f"in common with {first}"
 
 
 def _of_other(value: Any) -> dict[str, Any]:
@@ -132,6 +127,11 @@ class Difference:
     right: Any
 
     def tell(self, root: str) -> str:
+        if self.fact in ("identity", "storage"):  # each is the path of the first that shares it
+            what = "one object" if self.fact == "identity" else "in one storage"
+            if self.right == self.path:
+                return f"{root}{self.came} and {root}{self.path} are {what}; they should not be"
+            return f"{root}{self.right} and {root}{self.path} are not {what}; they should be"
         came, right = (v.__name__ if isinstance(v, type) else v for v in (self.came, self.right))
         return f"{root}{self.path} has {self.fact} {came}; it should have {right}"
 

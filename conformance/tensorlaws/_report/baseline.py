@@ -29,12 +29,7 @@ class Baseline:
 
     @classmethod
     def of(cls, report: Report) -> "Baseline":
-        # Only the versions that decide which cases there are, so that the file seldom changes.
-        versions = {
-            name: report.versions[name].partition("+")[0]
-            for name in ("tensorlaws", "torch")
-            if name in report.versions
-        }
+        versions = _deciding(report.versions)
         return cls(_standings(report.results), report.seed, report.profile, versions)
 
     @classmethod
@@ -54,7 +49,7 @@ class Baseline:
             fields.get("seed", int, default=None),
             fields.get("profile", str, default=None),
         )
-        return cls(jobs, seed, profile, fields.inner("versions", {}).texts())
+        return cls(jobs, seed, profile, _deciding(fields.inner("versions", {}).texts()))
 
     def to_json(self) -> str:
         """Sorted, with one op a line."""
@@ -67,6 +62,12 @@ class Baseline:
 
     def was(self, result: Result) -> str | None:
         return self.jobs.get(job_of(result), {}).get(result.op or "")
+
+
+def _deciding(versions: dict[str, str]) -> dict[str, str]:
+    """Only the versions that decide which cases there are, so that the file seldom changes."""
+    wanted = (name for name in ("tensorlaws", "torch") if name in versions)
+    return {name: versions[name].partition("+")[0] for name in wanted}
 
 
 def _standings(results: Iterable[Result]) -> dict[Job, dict[str, str]]:

@@ -140,7 +140,7 @@ def _notes(report: Report, baseline: Baseline, unrun: int) -> Iterator[str]:
     now = Baseline.of(report)
     settings = [("seed", baseline.seed, now.seed), ("profile", baseline.profile, now.profile)]
     for name, version in now.versions.items():
-        settings.append((name, baseline.versions.get(name, version).partition("+")[0], version))
+        settings.append((name, baseline.versions.get(name), version))
     if other := [
         f"{name} {old} (now {new})" for name, old, new in settings if old not in (None, new)
     ]:

@@ -119,7 +119,7 @@ def demand(subject: StateSubject, call: Call) -> None:
         issubclass(raised.type, TypeError) or isinstance(raised.finding, Refused)
     ):
         message = f"{raised.finding.message}; it should raise TypeError"
-        raise Crash(message, f"{role} does not check its argument")
+        raise Crash(message, "arguments are not checked")
 
 
 def demand_unchanged(call: Call, variable: str) -> None:

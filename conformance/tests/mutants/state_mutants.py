@@ -43,7 +43,7 @@ class KeepsHostCopy(StatefulTensor):
 
 class NullRaises(StatefulTensor):
     def is_null(self):
-        return self.payload.numel() == 0
+        return self.payload.numel() < 0
 
 
 class StaleShape(StatefulTensor):

@@ -1,0 +1,42 @@
+"""Subjects for the tests of the command. Recorders, as their laws are the cheapest to start."""
+
+import ctypes
+import os
+import resource
+import time
+
+from plain_holders import DeepCopier
+from tensorlaws import RecorderSubject, TensorSubject
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+class Clones(DeepCopier):
+    def get(self):
+        inputs = super().get()
+        return inputs.clone() if hasattr(inputs, "clone") else inputs
+
+
+def on_conjugates(name, disaster):
+    class Dies(DeepCopier):
+        def put(self, inputs):
+            if hasattr(inputs, "is_conj") and inputs.is_conj():
+                disaster()
+            super().put(inputs)
+
+    return RecorderSubject(name=name, make=Dies)
+
+
+def wrap(tensor):
+    raise ValueError("this wrap is broken")
+
+
+SUBJECTS = [
+    RecorderSubject(name="right", make=DeepCopier),
+    RecorderSubject(name="clones", make=Clones),
+    RecorderSubject(name="waiver", make=DeepCopier, waives={"strides": "all is dense"}),
+    on_conjugates("segfaults", lambda: ctypes.string_at(0)),
+    on_conjugates("aborts", os.abort),
+    on_conjugates("hangs", lambda: time.sleep(600)),
+    TensorSubject(name="broken", wrap=wrap, unwrap=lambda tensor: tensor),
+]

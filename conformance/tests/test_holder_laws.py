@@ -1,0 +1,59 @@
+"""The recorder and state laws raise no false alarm, and their adapters say what is wrong."""
+
+import pytest
+import torch
+
+import plain_holders
+from plain_holders import Slot, slot
+from tensorlaws import RecorderSubject, StateSubject
+from tensorlaws._law import all_laws
+from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._settings import UsageError
+
+# These have nothing to judge in a subject that lacks what they look at.
+IDLE = {"recorder.memory_format", "recorder.sparse_and_nested"}
+IDLE |= {"state.byte_counts", "state.copy_payload"}
+
+
+@pytest.mark.lanes("cpu", "sim", "cuda")
+@pytest.mark.parametrize("subject", [plain_holders.deep_copier, slot], ids=lambda s: s.name)
+def test_an_independent_subject_passes(subject, device, profile):
+    target, lane = f"{plain_holders.__file__}:{subject.name}", device.type
+    laws = [law for law in all_laws().values() if law.applies(subject, lane)]
+    if lane != "cpu" and profile == "quick":
+        laws = [law for law in laws if "cpu" not in law.lanes]
+    results = [
+        result
+        for law in laws
+        for result in supervisor.run(Job(target, subject.name, law.id, lane, profile))
+    ]
+    assert [result.message for result in results if result.fails] == []
+    assert {r.law for r in results if r.verdict == "pass"} == {law.id for law in laws} - IDLE
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"methods": {}}, r"Slot has no state: in methods=\{'state': ...\}"),
+        ({"methods": {"free": "drop"}}, "methods has the key 'free'"),
+        ({"methods": {"payload": None}}, "every law needs it"),
+        ({"methods": {**slot.methods, "payload": "phase"}}, "must give a Tensor, not str"),
+        ({"states": None}, "its state is no enum member"),
+        ({"states": ["empty"]}, "states must be an enum"),
+        ({"hold": "RESTING"}, "it has no state RESTING: set hold="),
+        ({"make": lambda: None}, r"make\(torch.ones\(2\)\) raised TypeError"),
+    ],
+)
+def test_a_wrong_state_adapter_is_explained(options, complaint):
+    right = {"name": "slot", "make": Slot, "states": slot.states, "methods": slot.methods}
+    with pytest.raises(UsageError, match=complaint):
+        StateSubject(**{**right, **options})._try_out(torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [(lambda: None, r"make\(keep_int_input_tensors=False.* raised TypeError"), (dict, "no put")],
+)
+def test_a_wrong_recorder_adapter_is_explained(make, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        RecorderSubject(name="recorder", make=make)._try_out(torch.device("cpu"))
