@@ -128,7 +128,9 @@ def main() -> None:
                         print(f"{op.full_name} ({layout}) {message}".replace("torch.", ""))
                 missed[name][layout].add(op.full_name)
 
-    print(f"torch {torch.__version__}: matches of {len(ops)} OpInfos, {options.samples} samples each")
+    print(
+        f"torch {torch.__version__}: matches of {len(ops)} OpInfos, {options.samples} samples each"
+    )
     print(f"{'':12}", *(f"{title:>14}" for title in [*LAYOUTS, "all three"]))
     anywhere = {name: set().union(*by_layout.values()) for name, by_layout in missed.items()}
     for name, by_layout in missed.items():

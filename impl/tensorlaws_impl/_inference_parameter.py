@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tensorlaws_impl._private.tensors import make_subclass, no_subclass_torch_function
+from tensorlaws_impl._saved import FORMAT, check_format
 
 CORE_PARAM = "_ds_core_param_key"
 
@@ -112,14 +113,16 @@ class InferenceParameter(Tensor):
         def __getattr__(self, name: str) -> Tensor: ...
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # The saved format: every later release must load it.
+        # Every later release must load this.
         with no_subclass_torch_function():
             core = make_subclass(Tensor, self, self.requires_grad)
         others = vars(self).keys() - {"_aux_names", *self._aux_names}
         attributes = {name: getattr(self, name) for name in sorted(others)}
-        return type(self), (core,), {"aux": dict(self.aux_attrs), "attributes": attributes}
+        state = {"format": FORMAT, "aux": dict(self.aux_attrs), "attributes": attributes}
+        return type(self), (core,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(self, state)
         vars(self).update(state["attributes"])
         self.aux_attrs.update(state["aux"])
 

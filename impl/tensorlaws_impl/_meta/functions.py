@@ -14,10 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tensorlaws_impl._meta.kernels import refusal, tensors_in
+from tensorlaws_impl._meta.layouts import refusal, tensors_in
 from tensorlaws_impl._meta.miniatures import Miniatures
-from tensorlaws_impl._private.tensors import cpu_flash_attention, cpu_takes_flash_attention, ignoring_overrides, no_torch_function
-
+from tensorlaws_impl._private.tensors import (
+    cpu_flash_attention,
+    cpu_takes_flash_attention,
+    ignoring_overrides,
+    no_torch_function,
+)
 
 
 def _attention(
@@ -32,14 +36,18 @@ def _attention(
 ) -> Tensor:
     """Meta would always take the unfused path, which lays out and saves other tensors."""
     operands = (query, key, value, attn_mask, dropout_p, is_causal)
-    is_regular = query.dtype == key.dtype == value.dtype and not (is_causal and attn_mask is not None)
+    is_regular = query.dtype == key.dtype == value.dtype and not (
+        is_causal and attn_mask is not None
+    )
     has_valid_mask = attn_mask is None or attn_mask.dtype in (torch.bool, query.dtype)
     if not (is_regular and has_valid_mask and cpu_takes_flash_attention(*operands, **options)):
         return func(*operands, **options)
     if attn_mask is not None:
         attn_mask = attn_mask.to(query.dtype)
     scale = options.get("scale")
-    return cpu_flash_attention(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    return cpu_flash_attention(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[
+        0
+    ]
 
 
 def _covariance(func: Any, input: Tensor, **options: Any) -> Tensor:

@@ -5,16 +5,17 @@ repeats the same few calls. So the outcome of a call is remembered by its operan
 Everything here runs with dispatch to subclasses switched off.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tensorlaws_impl._meta.cpu_kernels import kernel_for
 from tensorlaws_impl._meta.devices import META
-from tensorlaws_impl._private.tensors import is_composite, schema_of, set_bits, tree_map_only
+from tensorlaws_impl._meta.layouts import layout_key, refusal, without_data
+from tensorlaws_impl._meta.real_kernels import kernel_for
+from tensorlaws_impl._private.tensors import is_composite, schema_of, tree_map_only
 
 aten = torch.ops.aten
 
@@ -24,51 +25,8 @@ _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _MASKS = (torch.bool, torch.uint8)
 
 
-class Layout(NamedTuple):
-    """All that a tensor without data is."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    conj: bool
-    neg: bool
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise NotImplementedError(
-                "MetaTensor does not support sparse, nested or quantized data"
-            )
-        dtype, shape, stride, offset, conj, neg = _layout_key(tensor)
-        return cls(dtype, tuple(shape), stride, offset, conj, neg)
-
-    def on(self, storage: torch.UntypedStorage) -> Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=META)
-        tensor.set_(storage, self.offset, self.shape, self.stride)
-        set_bits(tensor, self.conj, self.neg)
-        return tensor
-
-
-def _layout_key(t: Tensor) -> tuple[Any, ...]:
-    return t.dtype, t.shape, t.stride(), t.storage_offset(), t.is_conj(), t.is_neg()
-
-
-def without_data(tensor: Tensor) -> Tensor:
-    """A plain meta tensor with the layout of `tensor`, and a storage of its own."""
-    layout = Layout.of(tensor)
-    return layout.on(torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=META))
-
-
-def refusal(what: object) -> NotImplementedError:
-    return NotImplementedError(
-        f"{what} is not supported on a MetaTensor: it depends on the values, and there is no data"
-    )
-
-
 class Traits(NamedTuple):
     is_composite: bool
-    kernel: Callable[..., Any]
     needs_values: bool
     may_remember: bool
     writes: tuple[tuple[int, str], ...]  # the position and name of each argument written to
@@ -81,7 +39,6 @@ def traits_of(op: Any) -> Traits:
     changes_storage = torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.set_
     return Traits(
         is_composite=is_composite(op),
-        kernel=partial(own, op) if (own := kernel_for(op)) else op,
         needs_values=bool(_NEEDS_VALUES.intersection(op.tags)),
         # A custom op's kernel may depend on more than its arguments.
         may_remember=op.namespace == "aten" and not op.is_view and not changes_storage,
@@ -89,19 +46,9 @@ def traits_of(op: Any) -> Traits:
     )
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
-    return found
-
-
 def _key(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return _layout_key(value)
+        return layout_key(value)
     if isinstance(value, (list, tuple)):
         return tuple(map(_key, value))
     return type(value), value  # 1, 1.0 and True are equal, but promote differently
@@ -112,18 +59,24 @@ _Replay = Callable[[Sequence[Tensor]], Any]
 _remembered: dict[Any, _Replay] = {}
 
 
-def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor]) -> Any:
+def run(
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    tensors: list[Tensor],
+    device: torch.device,
+) -> Any:
     """The result of `op` as plain meta tensors, or as the operands that it wrote to."""
     traits = traits_of(op)
     has_values = traits.needs_values and not all(tensor.is_meta for tensor in tensors)
     if not traits.may_remember or has_values:
-        return _compute(op, args, kwargs, tensors)
+        return _compute(op, args, kwargs, tensors, device)
 
-    key = (op, _key(args), *kwargs, _key(tuple(kwargs.values())), torch.get_default_dtype())
+    key = (op, device, torch.get_default_dtype(), *kwargs, _key((*args, *kwargs.values())))
     if replay := _remembered.get(key):
         return replay(tensors)
     before = _key(tensors)
-    result = _compute(op, args, kwargs, tensors)
+    result = _compute(op, args, kwargs, tensors, device)
     if _key(tensors) == before and (replay := _replay_of(result, tensors)):
         if len(_remembered) >= MAX_REMEMBERED:
             _remembered.clear()
@@ -131,9 +84,8 @@ def run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[T
     return result
 
 
-def _compute(op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-    traits = traits_of(op)
-    needs_values = traits.needs_values
+def _compute(op: Any, args: Any, kwargs: Any, tensors: list[Tensor], device: torch.device) -> Any:
+    needs_values = traits_of(op).needs_values
     if op.overloadpacket is aten.index:
         # A real mask can be read, so it stays as it is.
         needs_values = any(t.is_meta and t.dtype in _MASKS for t in tensors[1:])
@@ -142,11 +94,12 @@ def _compute(op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         args = (_as_meta(args[0]), *args[1:])
     elif not all(tensor.is_meta for tensor in tensors):
         args, kwargs = tree_map_only(Tensor, _as_meta, (args, kwargs))
+    own = kernel_for(op, device)
     try:
-        return traits.kernel(*args, **kwargs)
+        return own(op, *args, **kwargs) if own else op(*args, **kwargs)
     except RuntimeError as error:
         # From one of torch's kernels, any error may mean that it looked for values.
-        if needs_values and (traits.kernel is op or isinstance(error, NotImplementedError)):
+        if needs_values and (own is None or isinstance(error, NotImplementedError)):
             raise refusal(op) from error
         raise
 
@@ -175,7 +128,7 @@ def _replay_of(result: Any, operands: list[Tensor]) -> _Replay | None:
         if value.layout != torch.strided or value.untyped_storage() in storages:
             return None
         storages.add(value.untyped_storage())
-        dtype, shape, stride, *offset_and_bits = _layout_key(value)
+        dtype, shape, stride, *offset_and_bits = layout_key(value)
         if any(offset_and_bits):
             return None
         return lambda _: torch.empty_strided(shape, stride, dtype=dtype, device=META)

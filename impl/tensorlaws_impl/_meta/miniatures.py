@@ -41,7 +41,9 @@ class Miniatures:
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `function` on miniatures with values from 1 to 2, which few ops object to."""
         if not self.fit:
-            raise NotImplementedError(f"MetaTensor does not support {function} on so many dimensions")
+            raise NotImplementedError(
+                f"MetaTensor does not support {function} on so many dimensions"
+            )
         args, kwargs = tree_map_only(Tensor, self._of, (args, kwargs))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they would be about the made-up values
@@ -61,7 +63,9 @@ class Miniatures:
             for stride in tensor.stride()
         ]
         length = 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, stride_of, strict=True))
-        values = 1 + torch.rand(length, generator=torch.Generator(), dtype=torch.float32, device=CPU)
+        values = 1 + torch.rand(
+            length, generator=torch.Generator(), dtype=torch.float32, device=CPU
+        )
         return values.to(tensor.dtype).as_strided(shape, stride_of)
 
 

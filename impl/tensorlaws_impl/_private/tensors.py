@@ -18,7 +18,8 @@ never_compiled = torch_name("torch._compile._disable_dynamo")
 factory_functions = torch_name("torch.utils._device._device_constructors")
 suggest_memory_format = torch_name("torch._prims_common.suggest_memory_format")
 cpu_flash_attention = torch_name("torch._scaled_dot_product_flash_attention_for_cpu")
-tree_leaves = torch_name("torch.utils._pytree.tree_leaves")
+is_any_autocast_enabled = torch_name("torch._C._is_any_autocast_enabled")
+mapped_location = torch_name("torch._utils._get_restore_location")  # by torch.load's map_location
 tree_map_only = torch_name("torch.utils._pytree.tree_map_only")
 
 _make_subclass = torch_name("torch.Tensor._make_subclass")
@@ -33,6 +34,10 @@ _graph_task_id = torch_name("torch._C._current_graph_task_id")
 _has_kernel = torch_name("torch._C._dispatch_has_kernel_for_dispatch_key")
 _is_dispatched = torch_name("torch._C._dispatch_has_kernel")
 _COMPOSITE = torch_name("torch._C.DispatchKey.CompositeImplicitAutograd")
+_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
+_NO_CHECKS = {
+    f"has_torch_function{suffix}": lambda *_: False for suffix in ("", "_unary", "_variadic")
+}
 _coo_indices = torch_name("torch.Tensor._indices")
 _coo_values = torch_name("torch.Tensor._values")
 
@@ -67,6 +72,11 @@ def is_composite(op: Any) -> bool:
     return _is_dispatched(name) and _has_kernel(name, _COMPOSITE) and not _has_kernel(name, "Meta")
 
 
+def has_autocast_policy(op: Any) -> bool:
+    name = op.name()
+    return _is_dispatched(name) and any(_has_kernel(name, key) for key in _AUTOCAST_KEYS)
+
+
 def decompose(op: Any, args: Any, kwargs: Any) -> Any:
     """Run the C++ decomposition, as eager mode does. `op.decompose` prefers Python ones."""
     return op._op_dk(_COMPOSITE, *args, **kwargs)
@@ -78,23 +88,49 @@ def ignoring_overrides(function: Any) -> Callable[..., Any]:
     The calls that it makes are still checked. This is `torch.overrides.redispatch_function`, for
     torch releases that lack it.
     """
-    names = function.__globals__ | dict.fromkeys(
-        ("has_torch_function", "has_torch_function_variadic"), lambda *_: False
-    )
-    return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+    names = function.__globals__ | _NO_CHECKS
+    made = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    made.__kwdefaults__ = function.__kwdefaults__
+    return made
+
+
+class _ReachedOp(Exception):
+    """Holds the op, and its arguments' values."""
 
 
 class _Hollow(torch.Tensor):
-    """A CPU tensor with no memory, for asking torch which kernel it would choose."""
+    """A tensor of a real device with no memory, for asking torch what it would do."""
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        raise NotImplementedError(f"choosing a kernel was not expected to run {op}")
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        raise _ReachedOp(op, (*args, *(kwargs or {}).values()))
 
 
 def _hollow(t: torch.Tensor) -> torch.Tensor:
     options = {"dtype": t.dtype, "device": "cpu", "requires_grad": t.requires_grad}
     return _make_wrapper(_Hollow, t.shape, t.stride(), **options)
+
+
+def first_op_on_hollows(
+    func: Any, args: Any, kwargs: Any, device_of: Callable[[torch.Tensor], torch.device]
+) -> tuple[Any, tuple[Any, ...]]:
+    """The first op that the call would run on real tensors, if any, and its arguments' values."""
+
+    def hollow(t: torch.Tensor) -> torch.Tensor:
+        # Never with requires_grad: autograd aborts the process on a device that is absent.
+        return _make_wrapper(_Hollow, t.shape, t.stride(), dtype=t.dtype, device=device_of(t))
+
+    with no_torch_function():
+        args, kwargs = tree_map_only(torch.Tensor, hollow, (args, kwargs))
+        try:
+            func(*args, **kwargs)
+        except _ReachedOp as reached:
+            return reached.args
+        except RuntimeError:  # the arguments are bad, which the true call will say
+            return None, ()
+    return None, ()
 
 
 def cpu_convolution_format(

@@ -4,17 +4,19 @@ scripts/meta_fidelity.py shows what is left.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tensorlaws_impl._meta.devices import CPU, META
+from tensorlaws_impl._meta.layouts import tensors_in
 from tensorlaws_impl._meta.miniatures import Miniatures, empty_in_order
 from tensorlaws_impl._private.tensors import (
     cpu_convolution_format,
     schema_of,
     suggest_memory_format,
-    tree_leaves,
 )
 
 aten = torch.ops.aten
@@ -22,18 +24,18 @@ aten = torch.ops.aten
 Kernel = Callable[..., Any]  # takes the op, then its arguments
 
 
-def kernel_for(op: Any) -> Kernel | None:
+@cache
+def kernel_for(op: Any, device: torch.device) -> Kernel | None:
+    """None where torch's own meta kernel is the best there is, as it always is for meta itself."""
+    if device == META:
+        return None
     if torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
         return None if schema_of(op).is_mutable else _pointwise
-    return _KERNELS.get(op)
-
-
-def _tensors(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return _EVERY_DEVICE.get(op) or (_CPU_ONLY.get(op) if device == CPU else None)
 
 
 def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
-    if all(tensor.is_contiguous() for tensor in _tensors(args, kwargs)):
+    if all(tensor.is_contiguous() for tensor in tensors_in((*args, *kwargs.values()))):
         return op(*args, **kwargs)
     return _laid_out_by_cpu(op, *args, **kwargs)
 
@@ -41,7 +43,7 @@ def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
 def _laid_out_by_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
     """torch's meta kernel gives the shapes, and the CPU's the order of dimensions."""
     result = op(*args, **kwargs)
-    tensors = _tensors(args, kwargs)
+    tensors = tensors_in((*args, *kwargs.values()))
     miniatures = Miniatures(tensors)
     if not miniatures.fit or not all(tensor.numel() for tensor in tensors):
         return result
@@ -62,7 +64,7 @@ def _laid_out_by_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _computed_by_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
     """For ops whose results have only sizes that their operands have."""
-    miniatures = Miniatures(_tensors(args, kwargs))
+    miniatures = Miniatures(tensors_in((*args, *kwargs.values())))
     small = miniatures.call(op, args, kwargs)
     return tuple(empty_in_order(miniatures.enlarge(each.shape), each) for each in small)
 
@@ -89,7 +91,9 @@ def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Tensor:
     return op(*args, **kwargs).contiguous()
 
 
-def _convolution(op: Any, tensor: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+def _convolution(
+    op: Any, tensor: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
+) -> Tensor:
     result = op(tensor, weight, bias, *rest)
     if tensor.dim() > 3:
         memory_format = cpu_convolution_format(tensor, weight, *rest)
@@ -111,13 +115,37 @@ def _ctc_loss(op: Any, log_probs: Tensor, targets: Tensor, *args: Any) -> Any:
     return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 2 * targets.shape[-1] + 1)
 
 
-def _ctc_loss_backward(op: Any, grad: Tensor, log_probs: Tensor, *args: Any) -> Tensor:
-    return log_probs.new_empty(log_probs.shape)
+def _gradient_of_input(op: Any, grad: Tensor, input: Tensor, *args: Any) -> Tensor:
+    return input.new_empty(input.shape)
 
 
-_KERNELS: dict[Any, Kernel] = {
+def _histogram(op: Any, input: Tensor, bins: Tensor | int = 100, **options: Any) -> Any:
+    count = bins.numel() - 1 if isinstance(bins, Tensor) else bins
+    if count < 1 or (isinstance(bins, Tensor) and bins.dim() != 1):
+        raise RuntimeError("torch.histogram: bins must be positive, or a 1-D tensor of edges")
+    return input.new_empty(count), input.new_empty(count + 1)
+
+
+_EVERY_DEVICE: dict[Any, Kernel] = {
     aten.floor_divide.default: _pointwise,
     aten.native_dropout_backward.default: _pointwise,
+    aten.geqrf.default: _computed_by_cpu,
+    aten.linalg_lstsq.default: _least_squares,
+    aten.view_copy.default: lambda op, tensor, size: op(tensor.contiguous(), size),
+    aten.convolution.default: _convolution,
+    aten.histogram.bin_ct: _histogram,
+    aten.histogram.bins_tensor: _histogram,
+    aten._ctc_loss.default: _ctc_loss,
+    aten._ctc_loss.Tensor: _ctc_loss,
+    aten._ctc_loss_backward.default: _gradient_of_input,
+    aten._ctc_loss_backward.Tensor: _gradient_of_input,
+    aten.multi_margin_loss_backward.default: _gradient_of_input,
+    aten.multilabel_margin_loss_backward.default: _gradient_of_input,
+    aten.fractional_max_pool3d_backward.default: _gradient_of_input,
+}
+
+# Each device has kernels of its own for these, and the meta ones are not modelled on the CPU.
+_CPU_ONLY: dict[Any, Kernel] = {
     aten.native_batch_norm.default: _laid_out_by_cpu,
     aten._native_batch_norm_legit.default: _laid_out_by_cpu,
     aten._native_batch_norm_legit.no_stats: _laid_out_by_cpu,
@@ -127,8 +155,6 @@ _KERNELS: dict[Any, Kernel] = {
     aten._fft_r2c.default: _laid_out_by_cpu,
     aten._linalg_svd.default: _laid_out_by_cpu,
     aten.linalg_eig.default: _laid_out_by_cpu,
-    aten.geqrf.default: _computed_by_cpu,
-    aten.linalg_lstsq.default: _least_squares,
     aten.channel_shuffle.default: _in_input_format,
     aten.pixel_shuffle.default: _in_input_format,
     aten.pixel_unshuffle.default: _in_input_format,
@@ -140,10 +166,4 @@ _KERNELS: dict[Any, Kernel] = {
     aten.normal.Tensor_Tensor: _contiguous,
     aten.normal.Tensor_float: _contiguous,
     aten.normal.float_Tensor: _contiguous,
-    aten.view_copy.default: lambda op, tensor, size: op(tensor.contiguous(), size),
-    aten.convolution.default: _convolution,
-    aten._ctc_loss.default: _ctc_loss,
-    aten._ctc_loss.Tensor: _ctc_loss,
-    aten._ctc_loss_backward.default: _ctc_loss_backward,
-    aten._ctc_loss_backward.Tensor: _ctc_loss_backward,
 }
