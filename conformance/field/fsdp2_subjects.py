@@ -1,6 +1,8 @@
-"""torch's fully_shard with CPU offload, applied to each layer and then to the whole."""
+"""torch's fully_shard with CPU offload, applied to each layer and then to the whole model."""
 
-from torch.distributed import get_world_size
+from collections import Counter
+
+import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
@@ -8,13 +10,17 @@ from tensorlaws import OffloadSubject
 
 
 def manage(module, device, budget):
-    mesh = init_device_mesh(device.type, (get_world_size(),))
-    policy = CPUOffloadPolicy(pin_memory=device.type == "cuda")
-    for part in module.children():
-        for layer in part.children():
-            if list(layer.parameters()):
-                fully_shard(layer, mesh=mesh, offload_policy=policy)
-    return fully_shard(module, mesh=mesh, offload_policy=policy)
+    options = {
+        "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda"),
+    }
+    layers = [layer for part in module.children() for layer in part.children()]
+    users = Counter(p for layer in layers for p in layer.parameters())
+    for layer in layers:
+        # A weight that two layers share must be in one group: the root's.
+        if {users[p] for p in layer.parameters()} == {1}:
+            fully_shard(layer, **options)
+    return fully_shard(module, **options)
 
 
 fsdp2 = OffloadSubject(
@@ -22,4 +28,5 @@ fsdp2 = OffloadSubject(
     manage=manage,
     ranks=[1, 2, 3],
     waives={"access": "between calls, parameters are DTensor shards"},
+    refusals=["got mixed torch.Tensor and DTensor"],
 )

@@ -48,6 +48,14 @@ def _recurrent(layer: str) -> str:
     return _calling("self.inner(x.view(-1, 4, 8))[0].flatten(1)", layer)
 
 
+def _passing(made: str, used: str) -> str:
+    """Two layers: the first makes ``y`` of its Linear's result ``x``, and the second uses it."""
+    return (
+        f"Layer(lambda self, x: (lambda x: {made})(self.inner(x)), inner=linear()), "
+        f"Layer(lambda self, y: self.inner({used}), inner=linear())"
+    )
+
+
 _SEQUENCE = "x.view(-1, 4, 8)"
 _TRANSFORMER = '8, 2, 16, dropout=0.0, activation="gelu", batch_first=True'
 
@@ -133,7 +141,19 @@ LAYERS = {
     "orthogonal": "shaped(parametrizations.orthogonal(nn.Linear(8, 8)), 4, 8)",
     "legacy_weight_norm": "nn.utils.weight_norm(linear())",
     "legacy_spectral_norm": "nn.utils.spectral_norm(linear())",
+    "keyword_input": _calling("self.inner(input=x)", "linear()"),
+    "returns_containers": _passing(
+        '{"a": [x, None], "b": (x * 2, "text")}', 'y["a"][0] + y["b"][0]'
+    ),
+    "returns_namedtuple": _passing("x.sort(1)", "y.values"),
+    "returns_dataclass": _passing("Output(x)", "y.hidden"),
+    "returns_weight": _passing("(x, self.inner.bias)", "y[0] + y[1]"),
+    "returns_view_of_weight": _passing("(x, self.inner.weight[2])", "y[0] + y[1]"),
     # Layers that write to their own weights as they run, as moving averages and codebooks do.
     "writes_weight": "Layer(lambda self, x: x * self.p.detach().mul_(0.5).clone(), p=weight(32))",
     "writes_buffer": "Layer(lambda self, x: x + self.b.add_(0.25), b=nn.Buffer(torch.zeros(32)))",
+    "replaces_buffer": (
+        'Layer(lambda self, x: (setattr(self, "b", self.b + 0.25), x + self.b)[1], '
+        "b=nn.Buffer(torch.zeros(32)))"
+    ),
 }

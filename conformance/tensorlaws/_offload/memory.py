@@ -55,8 +55,8 @@ def bytes_held(program: Program, stage: Stage, before: Watcher | None = None) ->
         if line != stage.line(len(stage.lines)):
             return
         pinned = []
-        for storage, is_pinned in _live_storages(stage.device):
-            if is_pinned:
+        for storage in _live_storages(stage.device):
+            if stage.device.type != "cpu" and _is_pinned(storage):
                 pinned.append(storage.nbytes())
             else:
                 held[storage.device.type] += storage.nbytes()
@@ -78,17 +78,25 @@ def _cuda_pinned(device: torch.device) -> int:
     return int(torch.cuda.host_memory_stats()["allocated_bytes.current"])
 
 
-def _live_storages(device: torch.device) -> list[tuple[torch.UntypedStorage, bool]]:
-    """Each storage of an object that the collector sees, and whether it is pinned."""
+def _live_storages(device: torch.device) -> list[torch.UntypedStorage]:
+    """The storages of the objects that the collector sees, but for those inside another."""
+    torch.get_device_module(device).synchronize()
     gc.collect()
-    found = {}
     with without_overrides():
-        for value in gc.get_objects():
-            for storage in _storages_of(value):
-                if storage.device.type in ("cpu", device.type) and (address := _address(storage)):
-                    found[storage.device, address] = storage
-    can_pin = device.type != "cpu"
-    return [(storage, can_pin and _is_pinned(storage)) for storage in found.values()]
+        found = [
+            storage
+            for value in gc.get_objects()
+            for storage in _storages_of(value)
+            if storage.device.type in ("cpu", device.type) and _address(storage)
+        ]
+    # The device's come first: sim keeps its data in host storages, which must not count again.
+    found.sort(key=lambda s: (s.data_ptr(), s.device.type == "cpu", -s.nbytes()))
+    outermost, end = [], 0
+    for storage in found:
+        if storage.data_ptr() >= end:
+            outermost.append(storage)
+            end = storage.data_ptr() + storage.nbytes()
+    return outermost
 
 
 def _storages_of(value: Any) -> Iterator[torch.UntypedStorage]:

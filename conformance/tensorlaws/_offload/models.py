@@ -1,6 +1,7 @@
 """The modules that programs are built from. Each maps rows of ``WIDTH`` numbers to such rows."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -43,6 +44,13 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.function(self, x)
+
+
+@dataclass
+class Output:
+    """A layer's result in a class of its own, as in many model libraries."""
+
+    hidden: Tensor
 
 
 def shaped(layer: nn.Module, *shape: int) -> nn.Module:

@@ -1,6 +1,7 @@
 """The process of one rank. It runs the programs that its team sends, until it is killed."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import threading
@@ -49,6 +50,7 @@ class Ending:
 def serve(team: Connection, lane: str, rank: int, size: int, store: str, timeout: float) -> None:
     """Answer each request with the text of each line as it starts, and then an ``Ending``."""
     threading.Thread(target=_leave_with_parent, daemon=True).start()
+    gc.freeze()  # a collection would copy every page that is shared with the fork server
     faulthandler.enable()
     warnings.simplefilter("ignore")
     trials: dict[str, Trial[OffloadSubject]] = {}

@@ -16,6 +16,7 @@ from tensorlaws._offload.vocabulary import (
     layers,
     loss,
     manage,
+    raises,
     see,
 )
 
@@ -30,6 +31,14 @@ def after_errors() -> None:
     model = manage(Net(*stack(12, 256), depth=6, width=256), budget=2**21)
     for layer in reversed(layers(model)):  # so that no later pass tidies up after an earlier
         with failure_in(layer, "forward", ValueError), torch.no_grad():
+            model(batch(1, 256))
+
+
+def after_failed_ops() -> None:
+    model = manage(Net(*stack(12, 256)[:-1], depth=6, width=256), budget=2**21)
+    for layer in reversed(layers(model)):
+        spoil = layer.register_forward_pre_hook(lambda _, inputs: inputs[0][:, 1:])
+        with spoil, raises(RuntimeError), torch.no_grad():
             model(batch(1, 256))
 
 

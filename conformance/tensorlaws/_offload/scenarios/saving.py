@@ -47,7 +47,7 @@ def into_plain_model() -> None:
 def load_changed() -> None:
     model = manage(Net(linear(), nn.BatchNorm1d(32).eval()))
     infer(model)
-    model.load_state_dict({name: value * 2 for name, value in model.state_dict().items()})
+    model.load_state_dict({name: value * 0.9 for name, value in model.state_dict().items()})
     see([infer(model), infer(model)])
 
 
@@ -74,7 +74,7 @@ def load_wrong_shape() -> None:
 
 def tied_weights() -> None:
     model = manage(Net(*tied(linear(), linear())))
-    model.load_state_dict({name: value * 2 for name, value in model.state_dict().items()})
+    model.load_state_dict({name: value * 0.9 for name, value in model.state_dict().items()})
     see([state(model), infer(model)])
 
 

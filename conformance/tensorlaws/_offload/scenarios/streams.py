@@ -60,9 +60,9 @@ def state_dict_during_forward() -> None:
 @needs("state_dict")
 def load_after_prefetch() -> None:
     model = manage(Net(linear()))
-    halved = {name: value / 2 for name, value in model.state_dict().items()}
+    changed = {name: value * 0.9 for name, value in model.state_dict().items()}
     outputs = [infer(model) for _ in range(3)]
-    model.load_state_dict(halved)
+    model.load_state_dict(changed)
     see([*outputs, infer(model)])
 
 
