@@ -17,7 +17,7 @@ def activation(plain):
     return quanto.quantize_activation(plain, quanto.qint8, quanto.absmax_scale(plain))
 
 
-def adapt(name, wrap, accepts, **options):
+def adapt(name, wrap, accepts):
     return TensorSubject(
         name=name,
         wrap=wrap,
@@ -25,7 +25,7 @@ def adapt(name, wrap, accepts, **options):
         accepts=lambda t: t.dtype in FLOATS and accepts(t) and bool(t.isfinite().all()),
         state=lambda q: {"scale": q._scale},
         waives={"strides": "values are stored as integers and scales"},
-        **options,
+        refusals=["cannot be changed"],
     )
 
 

@@ -112,6 +112,7 @@ def double_backward(trial: TensorTrial) -> Iterator[Cases]:
     template = """
         x.requires_grad_()
         result = {0}
+        yield result
         (first,) = torch.autograd.grad(result, x, result, create_graph=True)
         yield first
         backward(first)

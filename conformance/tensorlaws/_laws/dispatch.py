@@ -225,7 +225,8 @@ def errors(trial: TensorTrial) -> Iterator[Cases]:
         for call in calls:
             promises = ("in-place",) if call.function.endswith("_") or "out=" in call.text else ()
             for wrap in kit.main_positions(call):
-                yield kit.program(call, wrap, raises=True, promises=promises)
+                cause = "out=" if "out=" in call.text else None
+                yield kit.program(call, wrap, raises=True, promises=promises, cause=cause)
 
     return each_op([catalog.ERRORS], programs, with_opinfo=True)
 
@@ -241,7 +242,7 @@ def inputs_unchanged(trial: TensorTrial) -> Iterator[Cases]:
                 body = f"before = subject.state({wrap[0]})\n{call.text}\n"
                 body += "".join(f"yield {name}\n" for name in call.inputs)
                 body += f"subject.keeps(before, {wrap[0]}, exactly=True)"
-                if op not in _MUTATING:
+                if "in-place" not in call.promises:
                     yield kit.program(call, wrap, body)
 
     return each_op(PURE, programs, with_opinfo=True)
@@ -260,14 +261,6 @@ def whole_results(trial: TensorTrial) -> Iterator[Cases]:
         )
         for call, wrap in kit.working_calls(*PURE)
     )
-
-
-# OpInfo calls these in a way that writes to an operand.
-_MUTATING = {
-    *("batch_norm", "instance_norm", "native_batch_norm", "_native_batch_norm_legit"),
-    *("_batch_norm_with_update", "embedding_bag", "resize_", "resize_as_", "zero_"),
-    *("uniform", "normal", "cauchy", "exponential", "geometric", "log_normal"),
-}
 
 
 @program_law("dispatch.defers")

@@ -88,7 +88,8 @@ def computed_values(trial: TensorTrial) -> Iterator[Cases]:
             wrap = kit.working_wrap(call) or ()
             for layout in kit.some(landmarks(shape)[1:], 3, line):
                 promises = ("strides",) if call.op.startswith("view") else ()
-                yield kit.program(kit.laid_out(call, layout), wrap, promises=promises)
+                laid_out, basis = kit.laid_out(call, layout), kit.basic(call, wrap)
+                yield kit.program(laid_out, wrap, promises=promises, cause=basis.cause)
 
     return grouped(programs())
 

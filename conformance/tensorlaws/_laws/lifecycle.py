@@ -161,7 +161,7 @@ def state_dict(trial: TensorTrial) -> Iterator[Cases]:
         loads["buffer"] = loads["copy"]
     for op, load in loads.items():
         make = "subject.holder" if op == "buffer" else "subject.layer"
-        lines = [f"source, target = {make}(x), {make}(y)"]
+        lines = [f"target, source = {make}(x), {make}(y)"]
         lines += ["before = subject.state(source.weight)", load]
         for name in ("target", "source"):
             lines += [f"yield {name}.weight", f"subject.keeps(before, {name}.weight, exactly=True)"]

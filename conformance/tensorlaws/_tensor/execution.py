@@ -88,7 +88,9 @@ def departure(
     got = execute(program, side, seed)
     given = [subject.tolerance[op] for op in (program.op, *program.ops) if op in subject.tolerance]
     tolerance = max(given, default=subject.tolerance.get("*"))
-    rules = Comparison(tolerance, want.precision, oracle.rounding, side.homes, program.values)
+    rules = Comparison(
+        tolerance, want.precision, oracle.rounding, side.homes, program.values, program.flags
+    )
     for (line, came), (_, right) in zip(got.seen, want.seen, strict=False):
         if came is NotImplemented and right is not NotImplemented:
             refusal = Refused(f"{program.call_at(line)} gave NotImplemented")

@@ -22,6 +22,7 @@ from tensorlaws._tensor.sides import Side
 T = TypeVar("T")
 
 PURE = (catalog.COMPUTING, catalog.COPIES, catalog.VIEWS)
+_CASTS = {"bool", "byte", "char", "short", "int", "long", "half", "bfloat16", "float", "double"}
 _MAX_ALONE = 4  # operands of one call that are wrapped alone in the quick profile
 
 
@@ -112,7 +113,7 @@ class Kit:
     def basic(self, call: Call, wrap: tuple[str, ...]) -> Program:
         """The call itself, as the cause of whatever else goes wrong with its op."""
         if not call.is_statement:
-            return self.program(call, wrap, cause=call.op)
+            return self.program(call, wrap, cause=_shared_cause(call.op))
         return self.program(call, wrap, f"{call.text}\nyield x", cause=f"{call.op} in place")
 
     # What the subject can do
@@ -152,6 +153,15 @@ class Kit:
         for line, shape in self.working(*lists):
             call = build(line, shape, self.dtype)
             yield call, self.working_wrap(call) or ()
+
+
+def _shared_cause(op: str) -> str:
+    """Ops that are thin layers over the same code stand and fall together."""
+    if op in _CASTS:
+        return "casts"
+    if op.startswith("resize"):
+        return "reshape"
+    return "torch.masked" if op.startswith("masked.") else op
 
 
 def each_op(

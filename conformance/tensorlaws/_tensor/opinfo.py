@@ -17,6 +17,12 @@ from tensorlaws._tensor.literals import NoLiteral, literal
 # This one reads storage outside its operand, which wrap need not keep.
 _OUT_OF_BOUNDS = {("as_strided", "partial_views")}
 _UNINITIALISED = {"empty_like", "new_empty", "new_empty_strided", "resize_", "resize_as_"}
+# OpInfo calls these in a way that writes to an operand.
+_MUTATING = {
+    *("batch_norm", "instance_norm", "native_batch_norm", "_native_batch_norm_legit"),
+    *("_batch_norm_with_update", "resize_", "resize_as_", "zero_"),
+    *("uniform", "normal", "cauchy", "exponential", "geometric", "log_normal"),
+}
 _MAX_BYTES = 1 << 20  # of one operand; a few error samples are far larger, to overflow an index
 _MAX_DIMS = 64  # an error sample has more, and torch cannot even reduce it
 _FIRST = 24  # the quick profile picks among this many samples, as making them all takes seconds
@@ -113,7 +119,9 @@ def _call(entry: Any, sample: Any) -> Call | None:
         return None
     op = entry.name.removeprefix("nn.functional.")
     values = not entry.has_nondeterministic_output and op not in _UNINITIALISED
-    promises = ("strides",) if op.startswith("as_strided") else ()
+    promises: tuple[str, ...] = ("strides",) if op.startswith("as_strided") else ()
+    if op in _MUTATING or sample.kwargs.get("max_norm") is not None:
+        promises += ("in-place",)
     return Call(op, _function(entry), tuple(arguments), inputs, len(given), values, promises)
 
 

@@ -47,6 +47,7 @@ class Comparison:
     rounding: float  # the round trip's largest error, relative to the largest value
     homes: dict[torch.device, torch.device]  # where a subject pretends to be, by true device
     values: bool = True
+    chained: bool = False  # later results are computed from earlier ones, as gradients are
     rounded: bool = False
     scale: float = 0  # the largest typical value so far: an admitted error outlives its op
 
@@ -83,6 +84,8 @@ class Comparison:
         if got.values is None or want.values is None or not self.values:
             return None
         came, right = got.values.cpu(), want.values.cpu()
+        if self.chained:
+            self.precision = max(self.precision, TOLERANCES.get(right.dtype, 0))
         if came.dtype == right.dtype != torch.complex32 and torch.equal(came, right):
             return None
         tolerance = self.tolerance
