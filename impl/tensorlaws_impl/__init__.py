@@ -1,18 +1,29 @@
 """Reference components that behave as plain PyTorch does."""
 
+from tensorlaws_impl._engine._fetcher import ChunkFetcher
+from tensorlaws_impl._engine._offload import offload
+from tensorlaws_impl._engine._param import HookParam, fused_torch_functions
+from tensorlaws_impl._engine._store import BufferStore
 from tensorlaws_impl._inference_parameter import CORE_PARAM, STR_TO_DTYPE, InferenceParameter
 from tensorlaws_impl._input_memory import TensorMetadata
 from tensorlaws_impl._input_storage import InputStorage
+from tensorlaws_impl._meta.mode import MetaTensorMode
 from tensorlaws_impl._meta_tensor import MetaTensor
 from tensorlaws_impl._stateful_tensor import StatefulTensor, TensorState
 
 __all__ = [
     "CORE_PARAM",
     "STR_TO_DTYPE",
+    "BufferStore",
+    "ChunkFetcher",
+    "HookParam",
     "InferenceParameter",
     "InputStorage",
     "MetaTensor",
+    "MetaTensorMode",
     "StatefulTensor",
     "TensorMetadata",
     "TensorState",
+    "fused_torch_functions",
+    "offload",
 ]

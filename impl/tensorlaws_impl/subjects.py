@@ -1,9 +1,16 @@
 """The reference components as subjects, adapted through their public names alone."""
 
-import torch
+import weakref
+from typing import Any
 
-from tensorlaws import RecorderSubject, TensorSubject
-from tensorlaws_impl import InferenceParameter, InputStorage, MetaTensor
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+import tensorlaws_impl
+from tensorlaws import OffloadSubject, RecorderSubject, StateSubject, TensorSubject
+from tensorlaws_impl import InferenceParameter, InputStorage, MetaTensor, StatefulTensor
 
 input_storage = RecorderSubject(name="input_storage", make=InputStorage)
 
@@ -29,4 +36,53 @@ inference_parameter = TensorSubject(
     wrap=_with_aux,
     unwrap=lambda parameter: parameter.as_subclass(torch.Tensor),
     state=lambda parameter: parameter.aux_attrs,
+)
+
+stateful_tensor = StateSubject(name="stateful_tensor", make=StatefulTensor)
+
+
+def _offloaded(plain: torch.Tensor) -> nn.Parameter:
+    """A HookParam that takes turns on the device with a ballast as large as the budget."""
+    budget = 2 * (plain.untyped_storage().nbytes() + plain.nbytes) // 16 * 16 + 64
+    param = nn.Parameter(plain, plain.requires_grad)
+    ballast = nn.Parameter(torch.zeros(budget, dtype=torch.uint8), requires_grad=False)
+    tensorlaws_impl.offload(nn.ParameterList([param, ballast]), plain.device, budget)
+    _ballasts[param] = ballast
+    return param
+
+
+def _after_eviction(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor in _ballasts:
+        _ballasts[tensor][0].item()
+    return tensor.detach().clone()
+
+
+_ballasts = WeakIdKeyDictionary()
+
+hook_param = TensorSubject(
+    name="hook_param",
+    wrap=_offloaded,
+    unwrap=_after_eviction,
+    accepts=lambda plain: plain.layout == torch.strided and not plain.is_meta,
+)
+
+_handles = weakref.WeakKeyDictionary[nn.Module, Any]()
+
+
+def _manage(module: nn.Module, device: torch.device, budget: int, group: Any = None) -> nn.Module:
+    _handles[module] = tensorlaws_impl.offload(module, device, budget, group=group)
+    return module
+
+
+def _optimizer(model: nn.Module, kind: Any, **options: Any) -> Any:
+    return _handles[model].optimizer(kind, **options)
+
+
+offload = OffloadSubject(name="offload", manage=_manage, optimizer=_optimizer)
+
+sharded = OffloadSubject(
+    name="sharded",
+    manage=lambda module, device, budget: _manage(module, device, budget, dist.group.WORLD),
+    optimizer=_optimizer,
+    ranks=[2, 3],
 )

@@ -1,20 +1,22 @@
-"""Chunks, and the ranges and layouts within them."""
+"""Chunks, and the ranges within them."""
 
 import itertools
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
-from tensorlaws_impl._private.tensors import set_bits
+from tensorlaws_impl._engine._layout import Layout, as_bytes
+from tensorlaws_impl._engine._sizes import round_up
 from tensorlaws_impl._stateful_tensor import StatefulTensor
 
 if TYPE_CHECKING:
     from tensorlaws_impl._engine._fetcher import ChunkFetcher
-    from tensorlaws_impl._engine._gradients import GradientSlot
     from tensorlaws_impl._engine._movers import Mover
 
 HOST = torch.device("cpu")
+WIDEST = 16  # the largest itemsize: any dtype can view a multiple of this many bytes
 
 _serial_numbers = itertools.count()
 
@@ -24,134 +26,95 @@ class Chunk:
 
     def __init__(self, name: str, nbytes: int, mover: "Mover") -> None:
         self.name = name
-        self.nbytes = nbytes
+        self.nbytes = round_up(nbytes, WIDEST * mover.ranks)
         self.mover = mover
         self.serial = next(_serial_numbers)
-        # A gradient chunk gets its host memory when it is first written back.
-        self.host: torch.Tensor | None = None
+        # A chunk of gradients gets its host memory when it is first written back.
+        self.host: Tensor | None = None
         # The device buffer. FREE means that the chunk is not resident.
         self.cache = StatefulTensor(None)
         # The buffer is newer than the host's copy.
         self.dirty = False
         # The buffer, if there is one, does not hold the chunk's values.
         self.stale = True
-        # The buffer holds gradients of this rank that the other ranks have not seen.
+        # The chunk's values are the mean of the buffers of all ranks.
         self.unreduced = False
-        # The event of an upload that the compute stream has not yet waited for.
+        # The event of a copy that the compute stream has not yet waited for.
         self.arrival: Any = None
         # By their start. A chunk with no live segment holds nothing worth moving.
-        self.segments: dict[int, weakref.ref[Segment]] = {}
-        self.slots: list[weakref.ref[GradientSlot]] = []
-        # Storages and tensors over the buffer, dropped when the buffer is.
-        self.views: dict[Any, Any] = {}
+        self.segments = weakref.WeakValueDictionary[int, Segment]()
+        # The chunk that holds the gradients of this one, each at its parameter's place.
+        self.gradients: Chunk | None = None
+        # In such a chunk, their one dtype.
+        self.gradient_dtype: torch.dtype | None = None
+        # The buffer as each dtype, dropped when the buffer is.
+        self.typed: dict[torch.dtype, Tensor] = {}
 
     def __repr__(self) -> str:
         return f"Chunk({self.name}, {self.nbytes} bytes, {self.cache.state.name})"
 
-    @property
-    def buffer(self) -> torch.Tensor:
-        payload = self.cache.payload
-        assert payload is not None, f"{self} is not resident"
-        return payload if len(payload) == self.nbytes else payload[: self.nbytes]
-
-    def segment_at(self, start: int) -> "Segment | None":
-        reference = self.segments.get(start)
-        return None if reference is None else reference()
-
-    def is_blank(self) -> bool:
-        return all(reference() is None for reference in self.segments.values())
+    def buffer(self, dtype: torch.dtype = torch.uint8) -> Tensor:
+        if dtype not in self.typed:
+            payload = self.cache.payload
+            assert payload is not None, f"{self} is not resident"
+            flat = Layout(dtype, (self.nbytes // dtype.itemsize,), (1,))
+            with torch.inference_mode(False):
+                self.typed[dtype] = flat.over(payload.untyped_storage())
+        return self.typed[dtype]
 
 
 class Segment:
-    """One storage: `nbytes` of a chunk from `start`, or else a loose storage of its own.
+    """One storage: `nbytes` from byte `start` of a chunk, or else of a loose storage."""
 
-    Tensors count their offsets from `origin` bytes before the first byte that is kept.
-    """
-
-    __slots__ = ("__weakref__", "chunk", "fetcher", "loose", "nbytes", "origin", "start")
+    __slots__ = ("__weakref__", "_host", "chunk", "fetcher", "loose", "nbytes", "start")
 
     def __init__(self, loose: torch.UntypedStorage | None = None) -> None:
         self.loose = loose
         self.fetcher: ChunkFetcher | None = None
         self.chunk: Chunk | None = None
-        self.start = self.nbytes = self.origin = 0
+        self.start = self.nbytes = 0
+        self._host: torch.UntypedStorage | None = None
 
-    def place(
-        self, fetcher: "ChunkFetcher", chunk: Chunk, start: int, nbytes: int, origin: int = 0
-    ) -> "Segment":
-        self.start, self.nbytes, self.origin = start, nbytes, origin
-        chunk.segments[start] = weakref.ref(self)
-        self.fetcher, self.chunk, self.loose = fetcher, chunk, None
+    def place(self, fetcher: "ChunkFetcher", chunk: Chunk, start: int, nbytes: int) -> "Segment":
+        left, place_left = self.chunk, self.start
+        chunk.segments[start] = self
+        self.fetcher, self.chunk, self.start, self.nbytes = fetcher, chunk, start, nbytes
+        self.loose = self._host = None
+        if left is not None:
+            del left.segments[place_left]
+            fetcher._note_departure(left)
         return self
 
-    def loosen(self, storage: torch.UntypedStorage, origin: int) -> None:
-        chunk = self.chunk
-        self.loose, self.origin, self.fetcher, self.chunk = storage, origin, None, None
-        if chunk is not None and chunk.segment_at(self.start) is self:
-            del chunk.segments[self.start]
+    def __del__(self) -> None:
+        if getattr(self, "fetcher", None) is not None:  # an interrupt may have cut __init__ short
+            self.fetcher._note_departure(self.chunk)  # type: ignore[union-attr, arg-type]
 
-    def storage(self) -> torch.UntypedStorage:
-        """The real storage. That of a placed segment is valid only while its chunk is fetched."""
+    def on_device(self, layout: Layout) -> Tensor:
+        """A plain tensor, which is valid only while the chunk is fetched."""
         if self.chunk is None:
             assert self.loose is not None
-            return self.loose
-        views = self.chunk.views
-        if self.start not in views:
-            views[self.start] = self.part_of(self.chunk.buffer)
-        return views[self.start]
+            return layout.shifted(self.start).over(self.loose)
+        offset = layout.offset + self.start // layout.dtype.itemsize
+        buffer = self.chunk.buffer(layout.dtype)
+        return layout.marked(buffer.as_strided(layout.shape, layout.stride, offset))
 
-    def part_of(self, whole_chunk: torch.Tensor) -> torch.UntypedStorage:
-        """A storage that ends where the segment does, so that no op can stray into a neighbour."""
-        start = whole_chunk.storage_offset() + self.start
-        return whole_chunk.untyped_storage()[start : start + self.nbytes]
+    def device_bytes(self) -> Tensor:
+        return self.on_device(Layout(torch.uint8, (self.nbytes,), (1,)))
 
+    def read(self) -> torch.UntypedStorage:
+        """The current bytes where they are kept, with no copy unless they are sharded."""
+        chunk, fetcher = self.chunk, self.fetcher
+        if chunk is None or fetcher is None:
+            assert self.loose is not None
+            return self.loose[self.start :] if self.start else self.loose
+        if chunk.mover.ranks > 1:
+            with fetcher._holding(chunk):
+                return self.device_bytes().to(HOST, copy=True).untyped_storage()
+        fetcher._flush([chunk])
+        if self._host is None:  # always the same object, so that a saved file keeps ties
+            assert chunk.host is not None
+            self._host = chunk.host.untyped_storage()[self.start : self.start + self.nbytes]
+        return self._host
 
-class Layout(NamedTuple):
-    """All that a tensor is, apart from its storage and its autograd state."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int = 0
-    conj: bool = False
-    neg: bool = False
-
-    @staticmethod
-    def of(t: torch.Tensor) -> "Layout":
-        return Layout(t.dtype, t.size(), t.stride(), int(t.storage_offset()), t.is_conj(), t.is_neg())
-
-    def span(self) -> tuple[int, int]:
-        """The first byte of the storage that the layout reaches, and one past the last."""
-        steps = zip(self.shape, self.stride, strict=True)
-        length = 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in steps)
-        return self.offset * self.dtype.itemsize, (self.offset + length) * self.dtype.itemsize
-
-    def is_dense(self) -> bool:
-        """Whether each element of the span belongs to exactly one index."""
-        expected = 1
-        for step, size in sorted(zip(self.stride, self.shape, strict=True)):
-            if size != 1 and step != expected:
-                return False
-            expected *= size
-        return True
-
-    def packed(self) -> "Layout":
-        """The layout that autograd gives the gradient of such a tensor."""
-        if self.is_dense():
-            return Layout(self.dtype, self.shape, self.stride)
-        return Layout.of(torch.empty(self.shape, dtype=self.dtype, device="meta"))
-
-    def over(self, storage: torch.UntypedStorage, origin: int = 0) -> torch.Tensor:
-        """A plain tensor over `storage`, whose first byte is byte `origin` to this layout."""
-        offset = self.offset - origin // self.dtype.itemsize
-        if offset < 0:
-            raise RuntimeError("this view reaches before the memory that its parameter spans")
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        tensor.set_(storage, offset, self.shape, self.stride)
-        if self.conj or self.neg:
-            set_bits(tensor, self.conj, self.neg)
-        return tensor
-
-
-def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return Layout(torch.uint8, (storage.nbytes(),), (1,)).over(storage)
+    def copy_to(self, device: torch.device) -> torch.UntypedStorage:
+        return as_bytes(self.read()).to(device, copy=True).untyped_storage()

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tensorlaws_impl._engine._chunk import Chunk, as_bytes
+from tensorlaws_impl._engine._chunk import Chunk, Segment
+from tensorlaws_impl._engine._layout import as_bytes
 from tensorlaws_impl._engine._movers import Mover, Streams, has_streams
 from tensorlaws_impl._engine._schedule import Schedule
 from tensorlaws_impl._engine._store import BufferStore
-from tensorlaws_impl._private.engine import graph_task_id
 from tensorlaws_impl._stateful_tensor import TensorState
 
 if TYPE_CHECKING:
+    from tensorlaws_impl._engine._direct import Direct
     from tensorlaws_impl._engine._tensor import ChunkTensor
 
 _STATE_AFTER = {"f": TensorState.HOLD_AFTER_FWD, "b": TensorState.HOLD_AFTER_BWD}
@@ -37,7 +38,7 @@ class ChunkFetcher:
     """Moves chunks between the host and the buffers of `store`, which it must have to itself.
 
     The flags of a chunk change in an order that never calls old values current. So after any
-    exception, an interrupt included, `recover` can work out everything else from them.
+    exception, an interrupt included, `_recover` can work out everything else from them.
     """
 
     def __init__(self, store: BufferStore) -> None:
@@ -46,14 +47,12 @@ class ChunkFetcher:
         self.store = store
         self.stats = Stats()
         self._lock = threading.RLock()
-        self._chunks: list[Chunk] = []
+        self._chunks: dict[Chunk, None] = {}
+        self._deserted: set[Chunk] = set()
         self._schedule = Schedule()
         self._streams = Streams(store.device) if has_streams(store.device) else None
         self._usual_size = 0
-        # The chunk used last, if using it again needs no work.
-        self._current: Chunk | None = None
-        # All chunks fit at once, and none will be added: each keeps its buffer for good.
-        self._roomy = False
+        self._direct: Direct | None = None
 
     # What a HookParam tells any fetcher.
 
@@ -67,17 +66,10 @@ class ChunkFetcher:
 
     def fetch_chunks(self, chunks: Sequence[Chunk]) -> None:
         """Make all of `chunks` resident at once, in state COMPUTE."""
-        if self._streams is not None:
-            self._streams.follow()
-        if len(chunks) == 1 and chunks[0] is self._current:
-            chunks[0].cache.trans_state(TensorState.COMPUTE)
-            self.stats.hits += 1
-            return
-        self._current = None
+        if self._direct is not None:
+            self._direct.make_room(self, chunks)
         for chunk in chunks:
             self._schedule.use(chunk)
-            if chunk.unreduced and graph_task_id() == -1:
-                self._write_back(chunk)  # backward raised before it had averaged the gradients
             if chunk.stale:
                 self.stats.misses += 1
             else:
@@ -85,13 +77,12 @@ class ChunkFetcher:
         if not all(map(self._hold, chunks)):
             self._repack(chunks)
         if self._streams is not None:
+            stream = self._streams.follow()
             for chunk in chunks:
                 if chunk.arrival is not None:
-                    self._streams.follow().wait_event(chunk.arrival)
+                    stream.wait_event(chunk.arrival)
                     chunk.arrival = None
             self._prefetch()
-        if chunks and not chunks[-1].unreduced:
-            self._current = chunks[-1]
 
     def trans_to_hold(self, params: Iterable["ChunkTensor"], phase: str) -> None:
         """Release the chunks of `params` after an op of the forward ("f") or backward ("b")."""
@@ -104,32 +95,48 @@ class ChunkFetcher:
 
     # What the rest of the engine needs.
 
-    def _add(self, chunk: Chunk, values: torch.Tensor | None = None) -> Chunk:
-        if values is not None:
-            chunk.host = chunk.mover.keep(chunk, values)
-            self.stats.host_bytes += len(chunk.host)
-        self._chunks.append(chunk)
+    def _chunk_of(self, param: "ChunkTensor") -> Chunk:
+        if param._segment.chunk is None:  # it got here because this is the default fetcher
+            param._join(self)
+        segment = param._segment
+        if segment.fetcher is not self or segment.chunk is None:
+            raise RuntimeError("this parameter belongs to another fetcher")
+        return segment.chunk
+
+    def _add(self, chunk: Chunk, whole: torch.Tensor | None = None) -> Chunk:
+        with self._exclusive():
+            self._chunks[chunk] = None
+            if whole is not None:
+                chunk.host = chunk.mover.keep(chunk, whole)
+                self.stats.host_bytes += len(chunk.host)
         return chunk
 
-    def _chunk_of(self, param: "ChunkTensor") -> Chunk:
-        segment = param._segment
-        if segment.chunk is None:
-            # A loose parameter, which got here because this is the default fetcher.
-            storage = segment.storage()
-            if storage.device != self.store.device or self._roomy:
-                raise RuntimeError(
-                    f"the default fetcher cannot take in a HookParam on {storage.device}: "
-                    f"that needs a ChunkFetcher of its own, with a store on that device"
-                )
-            mover = Mover(storage.device)
-            chunk = Chunk(f"a HookParam of {storage.nbytes()} bytes", storage.nbytes(), mover)
-            self._add(chunk, mover.allocate(chunk.nbytes).copy_(as_bytes(storage)))
-            segment.place(self, chunk, 0, chunk.nbytes, segment.origin)
-            param._drop_memory()
-        elif segment.fetcher is not self:
-            raise RuntimeError("this parameter belongs to another fetcher")
-        assert segment.chunk is not None
-        return segment.chunk
+    def _adopt(self, storage: torch.UntypedStorage, segment: Segment | None = None) -> Segment:
+        """Copy `storage` to a chunk of its own, which a new or the given segment then covers."""
+        self._sweep()
+        nbytes, mover = storage.nbytes(), Mover(self.store.device)
+        chunk = Chunk(f"a tensor of {nbytes} bytes", nbytes, mover)
+        whole = mover.allocate(chunk.nbytes)
+        whole[:nbytes].copy_(as_bytes(storage))
+        return (segment or Segment()).place(self, self._add(chunk, whole), 0, nbytes)
+
+    def _note_departure(self, chunk: Chunk) -> None:
+        """A segment has left `chunk`. This runs in finalizers, so it takes no lock."""
+        if chunk.gradient_dtype is None:
+            self._deserted.add(chunk)
+
+    def _sweep(self) -> None:
+        """Free the chunks that all segments have left."""
+        with self._exclusive():
+            while self._deserted:
+                deserted = self._deserted.pop()
+                for chunk in (deserted, deserted.gradients):
+                    if chunk in self._chunks and not (deserted.segments or chunk.segments):
+                        self._flush([chunk])
+                        self._evict(chunk)
+                        del self._chunks[chunk]
+                        self.stats.host_bytes -= 0 if chunk.host is None else len(chunk.host)
+                        chunk.host = None
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -140,42 +147,49 @@ class ChunkFetcher:
                 self._recover()
                 raise
 
+    @contextlib.contextmanager
+    def _holding(self, chunk: Chunk, to_accumulate: bool = False) -> Iterator[None]:
+        with self._exclusive():
+            self._prepare(chunk, to_accumulate)
+            self.fetch_chunks([chunk])
+            yield
+            chunk.cache.trans_state(TensorState.HOLD)
+
+    def _prepare(self, chunk: Chunk, to_accumulate: bool) -> None:
+        """Ranks can add to their own gradients. For any other use they must average them first."""
+        if to_accumulate:
+            chunk.unreduced = chunk.mover.ranks > 1
+        elif chunk.unreduced:
+            self._flush([chunk])
+
     def _flush(self, chunks: Iterable[Chunk], to_write: bool = False) -> None:
         """Make the host's copy of `chunks` current, and safe to read or else `to_write`."""
         with self._exclusive():
             for chunk in chunks:
                 self._write_back(chunk)
-                if to_write:
-                    self._current = None
-                    chunk.stale = True
+                chunk.stale |= to_write
             if self._streams is not None:
                 self._streams.side.synchronize()
 
-    def _read(self, chunk: Chunk) -> torch.Tensor:
-        """The current bytes of `chunk` on the host, which the caller must not change."""
+    def _vacate(self) -> None:
+        """Evict everything, and let go of the buffers."""
         with self._exclusive():
-            self._flush([chunk])
-            return chunk.mover.whole(chunk)
+            for chunk in self._chunks:
+                self._evict(chunk)
+            self._flush([])
+            self.store.keep_only([])
 
     def _recover(self) -> None:
-        self._current = None
+        for chunk in self._chunks:
+            if chunk.cache.is_null():
+                chunk.typed.clear()
+            else:
+                chunk.cache.trans_state(TensorState.HOLD)
         resident = [chunk for chunk in self._chunks if not chunk.cache.is_null()]
-        for chunk in resident:
-            chunk.cache.trans_state(TensorState.HOLD)
         if self._streams is not None:
             self._streams.repair()
         self._schedule.repair(resident)
         self.store.keep_only(c.cache.payload for c in resident if c.cache.payload is not None)
-
-    def _close(self) -> None:
-        """Free all memory. Every segment must have left."""
-        self._flush([])
-        for chunk in self._chunks:
-            chunk.views.clear()
-            chunk.cache.set_null()
-            chunk.host = None
-        self._chunks, self._schedule, self.stats.host_bytes = [], Schedule(), 0
-        self._recover()
 
     # Moving chunks.
 
@@ -186,9 +200,10 @@ class ChunkFetcher:
         return True
 
     def _prefetch(self) -> None:
-        upcoming = self._schedule.upcoming()
-        if upcoming is not None and upcoming[0].stale and not upcoming[0].is_blank():
-            self._load(*upcoming)
+        if self._direct is None and (upcoming := self._schedule.upcoming()) is not None:
+            chunk, due = upcoming
+            if chunk.stale and chunk.segments and chunk.mover.prefetches(chunk):
+                self._load(chunk, due)
 
     def _load(self, chunk: Chunk, due: int = 0) -> bool:
         """Start to upload `chunk`, if chunks not needed until after `due` can make room."""
@@ -205,7 +220,7 @@ class ChunkFetcher:
             self._schedule.add(chunk, due)
             peak = max(self.stats.peak_resident_bytes, self.store.allocated_bytes)
             self.stats.peak_resident_bytes = peak
-        if not chunk.is_blank():
+        if chunk.segments:
             with self._on_side():
                 chunk.mover.upload(chunk)
             self.stats.bytes_fetched += chunk.nbytes
@@ -216,8 +231,7 @@ class ChunkFetcher:
         return True
 
     def _write_back(self, chunk: Chunk) -> None:
-        if chunk.dirty and not chunk.is_blank():
-            self._current = None
+        if chunk.dirty and chunk.segments:
             if chunk.host is None:
                 chunk.host = chunk.mover.allocate(chunk.nbytes // chunk.mover.ranks)
                 self.stats.host_bytes += len(chunk.host)
@@ -226,17 +240,17 @@ class ChunkFetcher:
             if self._streams is not None:
                 chunk.arrival = self._streams.side.record_event()
             self.stats.bytes_written_back += len(chunk.host)
-        chunk.dirty = chunk.unreduced = False
+        chunk.dirty, chunk.stale, chunk.unreduced = False, chunk.stale or chunk.unreduced, False
 
     def _evict(self, chunk: Chunk) -> None:
-        self._write_back(chunk)
         buffer = chunk.cache.payload
-        assert buffer is not None
-        chunk.stale = True
-        chunk.views.clear()
-        chunk.cache.set_null()
-        self._schedule.discard(chunk)
-        self.store.give_back(buffer)
+        if buffer is not None:
+            self._write_back(chunk)
+            chunk.stale = True
+            chunk.typed.clear()
+            chunk.cache.set_null()
+            self._schedule.discard(chunk)
+            self.store.give_back(buffer)
 
     def _repack(self, chunks: Sequence[Chunk]) -> None:
         """The last resort: `chunks` may sit in buffers larger than they need."""
@@ -246,8 +260,7 @@ class ChunkFetcher:
         if needed > self.store.budget:
             raise too_small("this op", [*chunks, *others], needed, self.store.budget)
         for chunk in chunks:
-            if not chunk.cache.is_null():
-                self._evict(chunk)
+            self._evict(chunk)
         self.store.keep_only(held)
         for chunk in chunks:
             self._hold(chunk)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Defaults:
-    """What the class methods of HookParam set."""
+    """What the static methods of HookParam set."""
 
     fetcher: Any = None
     fused = False
@@ -28,21 +28,17 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def default_fetcher() -> Any:
-    return None if Defaults.fetcher is None or thread.in_fetcher else Defaults.fetcher
-
-
 def with_fetched(tensors: Sequence["ChunkTensor"], work: Callable[[], T]) -> T:
     """Run `work` while the data of all `tensors` is on the device."""
     fetchers: dict[int, tuple[Any, dict[int, ChunkTensor]]] = {}
     for tensor in tensors:
-        fetcher = tensor._segment.fetcher
+        fetcher, param = tensor._segment.fetcher, tensor._parameter()
         if fetcher is None:
-            fetcher, owner = default_fetcher(), tensor._owner()
-            if fetcher is None or owner is None or owner.numel() == 0:
+            fetcher = None if thread.in_fetcher else Defaults.fetcher
+            if fetcher is None or param is None or param.numel() == 0:
                 continue
-            tensor = owner
-        fetchers.setdefault(id(fetcher), (fetcher, {}))[1][id(tensor)] = tensor
+        told = tensor if param is None else param
+        fetchers.setdefault(id(fetcher), (fetcher, {}))[1][id(told)] = told
     # Every thread takes the locks of several fetchers in the same order.
     return _nest([fetchers[key] for key in sorted(fetchers)], work)
 

@@ -70,18 +70,23 @@ class Mover:
         """What to keep of a chunk's first values, which are in memory from `allocate`."""
         return whole
 
-    def whole(self, chunk: Chunk) -> torch.Tensor:
-        """All the bytes of a written-back chunk, on the host."""
-        assert chunk.host is not None
-        return chunk.host
+    def from_first_rank(self, whole: torch.Tensor) -> torch.Tensor:
+        """Make a chunk's first values the same on all ranks."""
+        return whole
+
+    def after_gradient(self, fetcher: Any, param: Any) -> None:
+        """Told of each gradient that autograd has made or added to."""
+
+    def prefetches(self, chunk: Chunk) -> bool:
+        return True
 
     def upload(self, chunk: Chunk) -> None:
         assert chunk.host is not None
-        chunk.buffer.copy_(chunk.host, non_blocking=self.non_blocking)
+        chunk.buffer().copy_(chunk.host, non_blocking=self.non_blocking)
 
     def download(self, chunk: Chunk) -> None:
         assert chunk.host is not None
-        chunk.host.copy_(chunk.buffer, non_blocking=self.non_blocking)
+        chunk.host.copy_(chunk.buffer(), non_blocking=self.non_blocking)
 
 
 def _pinned(nbytes: int) -> torch.Tensor:

@@ -6,27 +6,34 @@ from typing import Any
 
 import torch
 
-from tensorlaws_impl._private.tensors import schema_of
+from tensorlaws_impl._private.engine import decomposes, schema_of
 
 _ONE_BY_ONE = ("_foreach_", "_amp_foreach_")
 _FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_")
 # The batch norms update these without saying so in their schemas.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_LIKE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
+_NEW = ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
+# Parts of the names of ops that look at an operand's whole storage, or keep it in their result.
+_SEES_STORAGE = ("as_strided", "_scatter", "sparse", "nested")
 
 
 @dataclasses.dataclass(frozen=True)
 class Op:
     name: str
     # Positions and names of the arguments that it may write.
-    writes: frozenset[int | str]
+    writes: tuple[tuple[int, str], ...]
     # The position of a `training` flag, without which it writes nothing.
     writes_if: int | None
-    # It reads no data, and returns views of its one tensor argument.
+    # It is written in terms of other ops. Such an op arrives whole under inference_mode.
+    is_composite: bool
+    # It returns views of its one tensor argument.
     is_view: bool
-    # It reads no data, and changes the layout of its one tensor argument.
-    changes_layout: bool
-    may_resize: bool
+    # It reads or changes no more than the layout of its one tensor argument.
+    needs_no_data: bool
+    # It might stray from an operand into its neighbours in the chunk.
+    needs_own_storage: bool
     # It takes lists, and treats each position by itself.
     is_foreach: bool
 
@@ -39,17 +46,17 @@ def describe(func: Any) -> Op:
     declared = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
     hidden = [a.name for a in arguments if a.name in _UNDECLARED_WRITES and "backward" not in name]
     names = [a.name for a in arguments]
-    one_tensor = sum("Tensor" in str(a.type) for a in arguments) == 1
+    one_tensor = func.namespace == "aten" and sum("Tensor" in str(a.type) for a in arguments) == 1
     aliases = any(result.alias_info is not None for result in schema.returns)
-    resizes = name in ("resize_", "resize_as_", "set_")
+    resizes = name in ("resize_", "resize_as_", "set_") or any(a.is_out for a in arguments)
+    changes_layout = torch.Tag.inplace_view in func.tags and not resizes
     return Op(
         name=name,
-        writes=frozenset(key for each in declared + hidden for key in (each, names.index(each))),
+        writes=tuple((names.index(each), each) for each in dict.fromkeys(declared + hidden)),
         writes_if=names.index("training") if hidden and "training" in names else None,
-        is_view=one_tensor
-        and func.namespace == "aten"
-        and ((aliases and not declared) or name in _UNDECLARED_VIEWS),
-        changes_layout=one_tensor and torch.Tag.inplace_view in func.tags and not resizes,
-        may_resize=resizes or any(a.is_out for a in arguments),
+        is_composite=decomposes(func),
+        is_view=one_tensor and ((aliases and not declared) or name in _UNDECLARED_VIEWS),
+        needs_no_data=one_tensor and (changes_layout or name in _LIKE + _NEW),
+        needs_own_storage=resizes or any(part in name for part in _SEES_STORAGE),
         is_foreach=name.startswith(_ONE_BY_ONE) or name in _FUSED_STEPS,
     )

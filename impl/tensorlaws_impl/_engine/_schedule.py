@@ -57,6 +57,8 @@ class Schedule:
             del history[:MEMORY], self._gaps[:MEMORY]
             self._forgotten += MEMORY
             self._last_pair = {k: t for k, t in self._last_pair.items() if t >= self._forgotten}
+            self._last_use = {c: t for c, t in self._last_use.items() if t >= self._forgotten}
+            self._due = {c: t for c, t in self._due.items() if not c.cache.is_null()}
 
     def learn(self, order: list[Chunk]) -> None:
         """Expect `order` to repeat, starting now."""

@@ -2,22 +2,32 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from tensorlaws_impl._private import torch_name
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=Tensor)
 
 TorchDispatchMode = torch_name("torch.utils._python_dispatch.TorchDispatchMode")
-disabled_torch_function = torch_name("torch._C._disabled_torch_function_impl")
-make_wrapper = torch_name("torch.Tensor._make_wrapper_subclass")
-graph_task_id = torch_name("torch._C._current_graph_task_id")
 after_backward = torch_name("torch.autograd.Variable._execution_engine.queue_callback")
+disabled_torch_function = torch_name("torch._C._disabled_torch_function_impl")
+graph_task_id = torch_name("torch._C._current_graph_task_id")
+make_subclass = torch_name("torch.Tensor._make_subclass")
+no_dispatch = torch_name("torch._C._DisableTorchDispatch")
+no_subclass_torch_function = torch_name("torch._C.DisableTorchFunctionSubclass")
+rebuild_on_device = torch_name("torch._utils._rebuild_device_tensor_from_cpu_tensor")
+rebuild_parameter = torch_name("torch._utils._rebuild_parameter_with_state")
+shares_storage = torch_name("torch._C._is_alias_of")
 tree_leaves = torch_name("torch.utils._pytree.tree_leaves")
+tree_map_only = torch_name("torch.utils._pytree.tree_map_only")
 
 _Key = torch_name("torch._C.DispatchKey")
 _KeySet = torch_name("torch._C.DispatchKeySet")
@@ -28,20 +38,56 @@ _is_dispatched = torch_name("torch._C._dispatch_has_kernel")
 _has_kernel = torch_name("torch._C._dispatch_has_kernel_for_dispatch_key")
 _dispatch_modes = torch_name("torch._C._len_torch_dispatch_stack")
 _transforms_active = torch_name("torch._C._are_functorch_transforms_active")
+_saved_tensor_hooks = torch_name("torch._C._autograd._top_saved_tensors_default_hooks")
 _is_tracing = torch_name("torch._C._is_tracing")
+_make_wrapper = torch_name("torch.Tensor._make_wrapper_subclass")
+_can_share_data = torch_name("torch.ops.aten._has_compatible_shallow_copy_type.default")
+_set_conj = torch_name("torch._C._set_conj")
+_set_neg = torch_name("torch._C._set_neg")
 _swap_impl = torch_name("torch._C._swap_tensor_impl")
 _frames = torch_name("torch._C._dynamo.eval_frame")
-_can_share_data = torch_name("torch.ops.aten._has_compatible_shallow_copy_type.default")
 torch_name("torch.autograd.forward_ad._current_level")
 
 _LAZY_BITS = _KeySet(_Key.Conjugate) | _KeySet(_Key.Negative) | _KeySet(_Key.ZeroTensor)
 _LAZY_BITS_AND_VIEWS = _LAZY_BITS | _KeySet(_Key.ADInplaceOrView)
 
 
+def make_hollow(cls: type[T], layout: Any, device: torch.device, nbytes: int) -> T:
+    """A tensor whose storage has a size but no bytes."""
+    dtype, *geometry = layout
+    return _make_wrapper(cls, *geometry, dtype=dtype, device=device, storage_size=nbytes)
+
+
+@functools.cache
+def check_data_assignments(check: Callable[[Tensor, Tensor], bool]) -> Any:
+    """Call `check(a, b)` before each `a.data = b` in which a dispatching subclass takes part.
+
+    A subclass is not told when it is the `b`, but torch asks this op whether the two agree.
+    So does `Module.to`, which replaces the parameter if they do not. True from `check` says they do.
+    """
+
+    def kernel(target: Tensor, source: Tensor) -> bool:
+        return check(target, source) or decompose(_can_share_data, (target, source), {})
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(_can_share_data, never_compile(kernel), "PythonTLSSnapshot")
+    return library
+
+
+def make_view(cls: type[T], plain: Tensor) -> T:
+    """The result of a view op, as a `cls`."""
+    return make_subclass(cls, plain)
+
+
+def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
+    _set_conj(tensor, conj)
+    _set_neg(tensor, neg)
+
+
 def is_plain_eager() -> bool:
-    """Whether nothing is watching or transforming ops: no mode, tracer, vmap or forward AD."""
+    """Whether nothing watches or transforms ops: no mode, hook, tracer, vmap or forward AD."""
     return forward_ad._current_level < 0 and not (
-        _dispatch_modes() or _transforms_active() or _is_tracing()
+        _dispatch_modes() or _transforms_active() or _is_tracing() or _saved_tensor_hooks(True)
     )
 
 
@@ -51,15 +97,23 @@ def lazy_bits_honoured(views: bool = False) -> contextlib.AbstractContextManager
     return _force_keys(_included_keys(), _excluded_keys() - keys)
 
 
-def decomposes(op: Any, device: torch.device) -> bool:
-    """Whether `op` is written in terms of other ops on `device`."""
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def decomposes(op: Any) -> bool:
+    """Whether `op` is only written in terms of other ops."""
     name = op.name()
-    backend = torch_name("torch._C._dispatch_key_for_device")(device.type)
     return (
         _is_dispatched(name)
         and _has_kernel(name, _Key.CompositeImplicitAutograd)
-        and not _has_kernel(name, backend)
+        and not _has_kernel(name, _Key.CPU)
     )
+
+
+def decompose(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run the C++ decomposition, as eager mode does. `op.decompose` prefers Python ones."""
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def never_compile(function: F) -> F:
@@ -72,39 +126,58 @@ def never_compile(function: F) -> F:
     return function
 
 
-def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
-    """Give `tensor` the class and contents of `other`, and keep its identity and its hooks.
+def called_by_parameter() -> bool:
+    """Whether the caller of this function was itself called by `nn.Parameter(...)`."""
+    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give `tensor` the class and contents of `other`. It keeps its identity and its own hooks.
 
     `torch.utils.swap_tensors` refuses a tensor that a weak reference or an old graph knows of,
     as the weights of every RNN and of every model that has just run are.
     """
-    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
-    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
-    _swap_impl(tensor, other)
-    if hooks[0] is not None:
-        tensor._backward_hooks = hooks[0]
-    if hooks[1] is not None:
-        tensor._post_accumulate_grad_hooks = hooks[1]
-    if other.requires_grad:
-        other.register_hook(_refuse_old_graph)
+    with no_subclass_torch_function():
+        hooks, late_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+        tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+        tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+        _swap_impl(tensor, other)
+        if hooks:
+            tensor._backward_hooks = hooks
+        if late_hooks:
+            # Into the old table, which the handles of its hooks refer to, and ahead of those.
+            for key, hook in (tensor._post_accumulate_grad_hooks or {}).items():
+                late_hooks[key] = hook
+                late_hooks.move_to_end(key, last=False)
+            tensor._post_accumulate_grad_hooks = late_hooks
+        if other.requires_grad:
+            other._backward_hooks = {0: _refuse_old_graph}
 
 
-def _refuse_old_graph(grad: torch.Tensor) -> None:
+def _refuse_old_graph(grad: Tensor) -> None:
     raise RuntimeError("this graph was built before offload() or remove(): run the forward again")
 
 
-@functools.cache
-def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> Any:
-    """Call `check(a, b)` before each `a.data = b` in which a dispatching subclass takes part.
+def drop_late_hook(tensor: Tensor, hook: Callable[..., Any]) -> None:
+    """Undo `register_post_accumulate_grad_hook(hook)`."""
+    hooks = tensor._post_accumulate_grad_hooks or {}
+    for key in [key for key, each in hooks.items() if each is hook]:
+        del hooks[key]
 
-    A subclass is not told when it is the `b`, but torch asks this op whether the two agree.
-    """
 
-    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
-        check(target, source)
-        return _can_share_data._op_dk(_Key.CompositeImplicitAutograd, target, source)
+def step_without_hooks(kind: Any) -> Callable[..., Any]:
+    """Torch wraps the `step` of each class in the step hooks, so a subclass would run them twice."""
+    return kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
 
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(_can_share_data, never_compile(kernel), "PythonTLSSnapshot")
-    return library
+
+def collectives_so_far(group: Any) -> int:
+    return group._get_sequence_number_for_group()
+
+
+def all_gather(whole: Tensor, part: Tensor, group: Any) -> None:
+    """Under whichever name this torch has not deprecated."""
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group=group)
+
+
+def reduce_scatter(part: Tensor, whole: Tensor, group: Any) -> None:
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(part, whole, group=group)

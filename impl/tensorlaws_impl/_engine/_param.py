@@ -1,0 +1,111 @@
+"""HookParam: the ChunkTensor that is a parameter."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from tensorlaws_impl._engine._chunk import Segment
+from tensorlaws_impl._engine._direct import READERS, Direct, may_skip_dispatch
+from tensorlaws_impl._engine._fetcher import ChunkFetcher
+from tensorlaws_impl._engine._gradients import watch_gradient
+from tensorlaws_impl._engine._hooks import Defaults
+from tensorlaws_impl._engine._layout import Layout
+from tensorlaws_impl._engine._tensor import ChunkTensor, holds_own_data
+from tensorlaws_impl._private import engine as private
+from tensorlaws_impl._private.engine import never_compile, no_dispatch, no_subclass_torch_function
+
+fused_torch_functions: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+class HookParam(ChunkTensor, nn.Parameter):
+    """A parameter whose chunk is fetched before any op uses it, and released after.
+
+    One that `offload` made has a fetcher of its own. Any other uses the default fetcher, and with
+    none it acts as a plain parameter.
+    """
+
+    __module__ = "tensorlaws_impl"
+
+    fused_torch_functions: ClassVar = fused_torch_functions
+
+    _direct: Direct | None = None
+    _is_watched = False  # its gradients go into chunks
+    _is_offloaded = False  # a handle is responsible for it
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> "HookParam":
+        data = torch.empty(0) if data is None else data
+        if not isinstance(data, Tensor):
+            raise TypeError(f"HookParam needs a tensor, not {type(data).__name__}")
+        if isinstance(data, ChunkTensor):
+            segment = data._segment
+        elif holds_own_data(data) and data.layout == torch.strided and not data.is_nested:
+            segment = Segment(data.untyped_storage())
+        else:
+            raise NotImplementedError("HookParam needs a dense tensor that holds its own data")
+        return cls._over(segment, Layout.of(data)).requires_grad_(requires_grad)
+
+    @staticmethod
+    def attach_fetcher(fetcher: Any, store: Any = None) -> None:
+        """Make `fetcher` the default. A ChunkFetcher's `store` is the one it was made with."""
+        for method in ("trans_to_compute", "fetch_chunks", "trans_to_hold"):
+            if not callable(getattr(fetcher, method, None)):
+                raise TypeError(f"a fetcher needs {method}(), which {type(fetcher).__name__} lacks")
+        if isinstance(fetcher, ChunkFetcher) and store not in (None, fetcher.store):
+            raise ValueError("store must be the BufferStore that the ChunkFetcher was made with")
+        Defaults.fetcher = fetcher
+
+    @staticmethod
+    def release_fetcher() -> None:
+        Defaults.fetcher = None
+
+    @staticmethod
+    def enable_fused_kernel() -> None:
+        """Replace calls on HookParams by their entries in `fused_torch_functions`."""
+        Defaults.fused = True
+
+    @staticmethod
+    def disable_fused_kernel() -> None:
+        Defaults.fused = False
+
+    @classmethod
+    @never_compile
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Sequence[Any], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if len(types) > 1:
+            # Not NotImplemented: torch's default handler declines if it sees a foreign class.
+            others = tuple(t for t in types if t is not Tensor and not issubclass(t, ChunkTensor))
+            if others:
+                return others[0].__torch_function__(func, others, args, kwargs or {})
+        with no_subclass_torch_function():
+            if Defaults.fused and func in fused_torch_functions:
+                func = fused_torch_functions[func]
+            elif func in READERS and may_skip_dispatch(args, kwargs):
+                with no_dispatch():
+                    return func(*args, **kwargs) if kwargs else func(*args)
+            return func(*args, **kwargs) if kwargs else func(*args)
+
+    @classmethod
+    def _over(cls, segment: Segment, layout: Layout) -> Any:
+        return watch_gradient(super()._over(segment, layout))
+
+    def _rebind(self, segment: Segment, layout: Layout) -> None:
+        super()._rebind(segment, layout)
+        watch_gradient(self)
+
+    def _parameter(self) -> ChunkTensor:
+        return self
+
+    def detach(self) -> Tensor:
+        # nn.Parameter(p) insists that this is of p's class. For anyone else it is no parameter.
+        return self.__copy__() if private.called_by_parameter() else super().detach()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        arguments: tuple[Any, ...] = (self.detach(), self.requires_grad, OrderedDict())
+        return private.rebuild_parameter, (*arguments, self._attributes())

@@ -1,0 +1,82 @@
+"""Finds the order in which a model uses its tensors, by running it on MetaTensors."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorlaws_impl._engine._classes import aux_of
+from tensorlaws_impl._engine._ops import describe
+from tensorlaws_impl._input_storage import InputStorage
+from tensorlaws_impl._meta.mode import MetaTensorMode
+from tensorlaws_impl._meta_tensor import MetaTensor
+from tensorlaws_impl._private.engine import TorchDispatchMode, tree_leaves, tree_map_only
+
+
+def order_of_use(model: nn.Module, example_inputs: Any, device: torch.device) -> list[Tensor]:
+    """The model's parameters and buffers, once for each op that reads them."""
+    recorder = InputStorage()
+    recorder.put(example_inputs)
+    inputs = tree_map_only(Tensor, lambda t: MetaTensor(t, device), recorder.get())
+    args, kwargs = inputs if type(inputs) in (tuple, list) else (inputs,), {}
+    if isinstance(inputs, Mapping):
+        args, kwargs = (), dict(inputs)
+    uses = _Uses(device)
+    shadow = uses.shadow(model)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), MetaTensorMode(device), uses:
+            shadow(*args, **kwargs)
+    except Exception as error:
+        if not isinstance(error, NotImplementedError) and "no data" not in str(error):
+            raise ValueError(f"the model failed on example_inputs: {error}") from error
+        warnings.warn(
+            f"the model needs real values to run ({error}), so example_inputs planned only the "
+            "part before that. The first step will teach the engine the rest.",
+            stacklevel=3,
+        )
+    return uses.order
+
+
+class _Uses(TorchDispatchMode):  # type: ignore[misc, valid-type]
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.order: list[Tensor] = []
+        self._device = device
+        self._stand_ins: dict[int, Any] = {}
+        self._originals: dict[torch.UntypedStorage, Tensor] = {}
+
+    def shadow(self, module: nn.Module) -> nn.Module:
+        """A copy that holds MetaTensors, so that nothing the forward sets reaches the model."""
+        if id(module) not in self._stand_ins:
+            made = self._stand_ins[id(module)] = object.__new__(type(module))
+            for name, value in vars(module).items():
+                vars(made)[name] = copy.copy(value) if isinstance(value, dict | list) else value
+            for name, child in module._modules.items():
+                made._modules[name] = None if child is None else self.shadow(child)
+            for tensors in (made._parameters, made._buffers):
+                tensors.update(
+                    {n: self._stand_in(t, t) for n, t in tensors.items() if t is not None}
+                )
+        return self._stand_ins[id(module)]
+
+    def _stand_in(self, tensor: Tensor, original: Tensor) -> Tensor:
+        if id(tensor) not in self._stand_ins:
+            like = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+            )
+            made = self._stand_ins[id(tensor)] = MetaTensor(like, self._device)
+            aux = {name: self._stand_in(each, original) for name, each in aux_of(tensor).items()}
+            vars(made).update(aux, aux_attrs=aux)
+            self._originals[made.untyped_storage()] = original
+        return self._stand_ins[id(tensor)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = describe(func)
+        if not (op.is_view or op.needs_no_data):
+            for each in tree_leaves((args, kwargs)):
+                if isinstance(each, MetaTensor) and each.untyped_storage() in self._originals:
+                    self.order.append(self._originals[each.untyped_storage()])
+        return func(*args, **(kwargs or {}))
