@@ -29,7 +29,5 @@ def adapt(name, wrap, accepts):
     )
 
 
-quanto_weight = adapt(
-    "quanto_weight", weight, lambda t: t.ndim == 2 and min(t.shape) > 1 and bool(t.any(1).all())
-)
-quanto_activation = adapt("quanto_activation", activation, lambda t: bool(t.any()))
+quanto_weight = adapt("quanto_weight", weight, lambda t: t.ndim == 2 and min(t.shape) > 1)
+quanto_activation = adapt("quanto_activation", activation, lambda t: t.numel() > 0)

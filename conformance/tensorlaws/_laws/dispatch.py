@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tensorlaws._lanes import WITH_DATA
 from tensorlaws._law import Cases
 from tensorlaws._tensor import catalog, opinfo
 from tensorlaws._tensor.calls import Call, build, by_op
@@ -196,7 +197,24 @@ def promotion(trial: TensorTrial) -> Iterator[Cases]:
     return grouped(programs())
 
 
-@program_law("dispatch.random", lanes=("cpu", "sim", "cuda"))
+@program_law("dispatch.autocast", lanes=WITH_DATA, when=lambda s: s.unwrap is not None)
+def autocast(trial: TensorTrial) -> Iterator[Cases]:
+    """Under autocast an op gives the dtype and the values that plain torch gives."""
+    kit = kit_for(trial)
+    template = """
+        with torch.autocast(subject.device.type, dtype=torch.bfloat16):
+            result = {}
+        yield result
+    """
+    ops = ("linear", "matmul", "mm", "addmm", "bmm", "conv1d", "conv2d", "mse_loss")
+    return grouped(
+        kit.program(call, wrap, template.format(call.text), cause="autocast")
+        for call, wrap in kit.working_calls(catalog.COMPUTING)
+        if call.op in ops
+    )
+
+
+@program_law("dispatch.random", lanes=WITH_DATA)
 def random(trial: TensorTrial) -> Iterator[Cases]:
     """From one seed, a random op gives plain torch's numbers, and new ones when called again."""
     kit = kit_for(trial)

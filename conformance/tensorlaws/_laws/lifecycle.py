@@ -127,8 +127,8 @@ def module_to(trial: TensorTrial) -> Iterator[Cases]:
         "half": ["layer.half()", "layer.to(dtype=torch.bfloat16)"],
         "to": ["layer.to(subject.device)", "layer.to('meta')", "layer.to(device='meta')"],
     }
-    if kit.subject.module is not None:  # what a cast does to packed bytes is the layer's choice
-        del steps["double"], steps["half"]
+    if kit.subject.module is not None:  # packed weights are for models of low precision
+        del steps["double"]
 
     doubled = build("torch.mul(input=x, other=2)", kit.shape, kit.dtype)
 

@@ -19,16 +19,18 @@ from tensorlaws._tensor.program import Program
 from tensorlaws._tensor.sequences import Sequence
 
 Step = tuple[str, Shape]
+Pair = tuple[Step, Step]
 
 
-def _pairs(
-    kit: Kit, pairs: list[tuple[Step, Step]], count: int, on_result: bool
-) -> Iterator[Cases]:
+def _sample(kit: Kit, firsts: list[Step], seconds: list[Step], count: int) -> list[Pair]:
+    pairs = list(itertools.product(firsts, seconds))
+    count = min(len(pairs), count * kit.trial.profile.effort)
+    return [pairs[i] for i in sorted(kit.trial.random("pairs").sample(range(len(pairs)), count))]
+
+
+def _pairs(kit: Kit, pairs: list[Pair], on_result: bool) -> Iterator[Cases]:
     def programs() -> Iterator[Program]:
-        chosen = kit.trial.random("pairs").sample(
-            range(len(pairs)), min(len(pairs), count * kit.trial.profile.effort)
-        )
-        for (first, shape), (second, _) in (pairs[index] for index in sorted(chosen)):
+        for (first, shape), (second, _) in dict.fromkeys(pairs):
             start = Sequence.of(kit, shape).then(first, "x")
             if start and (both := start.then(second, start.newest if on_result else "x")):
                 yield both.program(op_of(first))
@@ -41,7 +43,12 @@ def op_then_op(trial: TensorTrial) -> Iterator[Cases]:
     """The result of one op is a sound operand for the next."""
     kit = kit_for(trial)
     steps = kit.working(*PURE, catalog.WRITES)
-    return _pairs(kit, list(itertools.product(steps, steps)), 700, on_result=True)
+    # A plain result makes the next op torch's business. The computations that give none are those
+    # with shortcuts, such as acting on the scale alone, and the shortcuts must suit each other.
+    own = [step for step in steps if kit.keeps_its_type(*step)] or steps
+    shortcuts = [step for step in own if step[0] in catalog.COMPUTING]
+    pairs = _sample(kit, shortcuts, shortcuts, 300) + _sample(kit, own, steps, 500)
+    return _pairs(kit, pairs, on_result=True)
 
 
 @program_law("programs.op_twice")
@@ -49,19 +56,19 @@ def op_twice(trial: TensorTrial) -> Iterator[Cases]:
     """A second call of an op on one tensor, with other arguments, owes nothing to the first."""
     kit = kit_for(trial)
     steps = kit.working(*PURE, catalog.WRITES)
-    pairs: list[tuple[Step, Step]] = []
+    pairs: list[Pair] = []
     for op, lines in itertools.groupby(steps, lambda step: op_of(step[0])):
         group = list(lines)
         pairs += [(group[0], group[0]), *kit.some(list(itertools.permutations(group, 2)), 4, op)]
-    return _pairs(kit, pairs, len(pairs), on_result=False)
+    return _pairs(kit, pairs, on_result=False)
 
 
 @program_law("programs.view_then_write", promise="aliasing")
 def view_then_write(trial: TensorTrial) -> Iterator[Cases]:
     """Any write through any view changes exactly the elements that the view covers."""
     kit = kit_for(trial)
-    pairs = itertools.product(kit.working(catalog.VIEWS), kit.working(catalog.WRITES))
-    return _pairs(kit, list(pairs), 300, on_result=True)
+    pairs = _sample(kit, kit.working(catalog.VIEWS), kit.working(catalog.WRITES), 300)
+    return _pairs(kit, pairs, on_result=True)
 
 
 @program_law("programs.sequences")

@@ -4,30 +4,35 @@ from collections.abc import Iterator
 
 import torch
 
-from tensorlaws._findings import Wrong
+from tensorlaws._findings import Unfit, Wrong
 from tensorlaws._lanes import WITH_DATA
 from tensorlaws._law import Cases, law
 from tensorlaws._subjects.tensor import TensorSubject
 from tensorlaws._tensor.judge import TensorTrial
 from tensorlaws._tensor.kit import kit_for
-from tensorlaws._tensor.layouts import Layout
 from tensorlaws._tensor.seen import excerpt, snapshot
 
 ROUND_TRIP_ERROR = 0.25  # of the norm: 4-bit weights lose about 0.1
 
 
-def _own_shapes(trial: TensorTrial) -> Iterator[Cases]:
-    yield Cases(None, [Layout(shape) for shape in kit_for(trial).shapes])
+def _values(trial: TensorTrial) -> Iterator[Cases]:
+    """Expressions for tensors. Some give a quantizer a range of zero to divide by."""
+    kit = kit_for(trial)
+    yield Cases("random", [kit.dense(shape) for shape in kit.shapes])
+    yield Cases("zeros", [f"{kit.dense()}.zero_()"])
+    yield Cases("constant", [f"{kit.dense()}.fill_(3)"])
+    if kit.shape:
+        yield Cases("zero_row", [f"{kit.dense()}.index_fill_(0, torch.tensor([0]).to(device), 0)"])
 
 
 @law(
     "dispatch.round_trip",
     TensorSubject,
-    _own_shapes,
+    _values,
     lanes=WITH_DATA,
     when=lambda subject: subject.unwrap is not None,
 )
-def round_trip(trial: TensorTrial, layout: Layout) -> None:
+def round_trip(trial: TensorTrial, source: str) -> None:
     """Unwrapping gives back what was wrapped, to within the subject's rounding.
 
     The other laws give the oracle the rounded values, so only this one sees the rounding.
@@ -35,11 +40,13 @@ def round_trip(trial: TensorTrial, layout: Layout) -> None:
     subject = trial.subject
     assert subject.unwrap is not None
     torch.manual_seed(trial.seed)
-    plain = layout.build(kit_for(trial).dtype, trial.device)
+    plain = eval(source, {"torch": torch, "device": trial.device})
+    if not subject._takes(plain):
+        raise Unfit("accepts refuses the tensor")
     want = snapshot(plain).cpu()
     with subject.context():
         got = snapshot(subject.unwrap(subject.wrap(plain))).cpu()
-    call = f"unwrap(wrap(x)), for shape {layout.shape},"
+    call = f"unwrap(wrap(x)), for shape {tuple(want.shape)},"
     if got.shape != want.shape:
         raise Wrong(f"{call} gave shape {tuple(got.shape)}", "wrap")
     wide = torch.complex128

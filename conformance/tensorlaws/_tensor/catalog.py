@@ -86,6 +86,7 @@ COMPUTING = [
     "torch.cat(tensors=[x, y, z], dim=0)",
     "torch.stack(tensors=[x, y], dim=0)",
     "torch.stack(tensors=[x, y], dim=1)",
+    "torch.stack(tensors=[x, x], dim=0)",
     "torch.index_select(input=x, dim=0, index=index)",
     "torch.index_select(input=x, dim={last}, index=index)",
     "torch.gather(input=x, dim=0, index=positions)",
@@ -105,6 +106,7 @@ COMPUTING = [
     "__getitem__: x[mask]",
     "item: x.flatten()[1].item()",
     "tolist: x.tolist()",
+    "repr: bool(repr(x))",
     "len: len(x), x.dim(), x.numel(), x.size(-1)",
 ]
 
@@ -172,6 +174,8 @@ VIEWS = [
     "__getitem__: x[:99999]",
     "__getitem__: x[..., {n} // 2:]",
     "__getitem__: x[..., :{n} // 2]",
+    "__getitem__: x[..., -{n} // 2:]",
+    "__getitem__: x[..., {n} // 4:-{n} // 4]",
     "__getitem__: x[..., 1::2]",
     "__getitem__: x[..., 1]",
     "__getitem__: x[None]",

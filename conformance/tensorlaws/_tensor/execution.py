@@ -86,7 +86,7 @@ def departure(
 
     side.lossy = oracle.rounding > 0
     got = execute(program, side, seed)
-    given = [subject.tolerance[op] for op in (program.op, *program.ops) if op in subject.tolerance]
+    given = [bound for op, bound in subject.tolerance.items() if op in (program.op, *program.ops)]
     tolerance = max(given, default=subject.tolerance.get("*"))
     rules = Comparison(
         tolerance, want.precision, oracle.rounding, side.homes, program.values, program.flags

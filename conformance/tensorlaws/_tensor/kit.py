@@ -13,7 +13,7 @@ from tensorlaws._findings import Finding
 from tensorlaws._law import Cases
 from tensorlaws._tensor import catalog, controls, opinfo
 from tensorlaws._tensor.calls import Call, build, by_op
-from tensorlaws._tensor.execution import departure
+from tensorlaws._tensor.execution import departure, execute
 from tensorlaws._tensor.judge import TensorTrial
 from tensorlaws._tensor.layouts import Layout, Shape, dense
 from tensorlaws._tensor.program import Program
@@ -148,6 +148,16 @@ class Kit:
             if (shape := next(fit, None)) is not None:
                 found.append((line, shape))
         return found
+
+    def keeps_its_type(self, line: str, shape: Shape) -> bool:
+        """Whether a working line gives the subject's type, which tells of code of its own."""
+        call = build(line, shape, self.dtype)
+        if call.is_statement:
+            return True
+        program = self.program(call, self.working_wrap(call) or ())
+        run = execute(program, Side(self.subject, self.trial.device), self.trial.seed)
+        results = (seen if isinstance(seen, tuple) else (seen,) for _, seen in run.seen)
+        return any(getattr(part, "wrapped", False) for parts in results for part in parts)
 
     def working_calls(self, *lists: Sequence[str]) -> Iterator[tuple[Call, tuple[str, ...]]]:
         for line, shape in self.working(*lists):

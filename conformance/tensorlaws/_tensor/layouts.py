@@ -3,7 +3,6 @@
 A move or a clone erases gaps and offsets, so a recipe is built on the lane, once for each side.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -82,7 +81,7 @@ def layouts(
     dims = tuple(range(len(shape)))
     kinds = ["permuted", "sliced", "both"] + ([] if writable else ["expanded", "overlapping"])
     kind, offset = draw(st.sampled_from(kinds)), draw(st.booleans())
-    if kind == "overlapping" and math.prod(shape):
+    if kind == "overlapping" and all(shape):
         return Layout(shape, overlapping=True, offset=offset)
     order: Shape = ()
     if kind != "sliced":

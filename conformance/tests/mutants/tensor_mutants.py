@@ -87,6 +87,12 @@ def never_promotes(right, x, other):
     return right(x, other).to(x.dtype)
 
 
+@mutant("dispatch.autocast", "linear", op="linear")
+def escapes_autocast(right, *args):
+    with torch.autocast("cpu", enabled=False):
+        return right(*args)
+
+
 @mutant("dispatch.random", "rand_like", op="rand_like")
 def forks_the_generator(right, x):
     with torch.random.fork_rng(devices=[]):
