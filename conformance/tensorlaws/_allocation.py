@@ -37,7 +37,7 @@ def out_of_memory(after: int) -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def own_garbage() -> Iterator[None]:
-    """Hide older objects from ``gc.collect()``: it is then quick, and frees none of their memory."""
+    """Hide older objects from ``gc.collect()``, which is then quick and frees none of them."""
     gc.freeze()
     try:
         yield

@@ -159,7 +159,7 @@ def failed_get(trial: RecorderTrial, case: Inputs) -> None:
 
 @law("recorder.failed_put", RecorderSubject, _copied, lanes=WITH_DATA)
 def failed_put(trial: RecorderTrial, case: Inputs) -> None:
-    """A `put` that runs out of memory raises the error, and the earlier recording is still there."""
+    """A `put` that runs out of memory raises the error, and keeps the earlier recording."""
     recording = Recording(trial, case)
     recording.put()
     new = notes(recording.get())

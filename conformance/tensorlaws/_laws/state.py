@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ from tensorlaws._subjects.state import StateSubject
 StateTrial = Trial[StateSubject]
 
 
-def state_law(name: str, cases: Callable[[StateTrial], Iterator[Cases]], **options: Any) -> Any:
+def state_law(name: str, cases: Callable[[StateTrial], Iterable[Cases]], **options: Any) -> Any:
     return law(f"state.{name}", StateSubject, cases, **{"lanes": WITH_DATA, **options})
 
 
@@ -122,12 +122,12 @@ def byte_counts(trial: StateTrial, program: Program) -> None:
     """The bytes counted for each device and state equal those of the live payloads."""
     subject = trial.subject
     devices = list(dict.fromkeys([trial.device, torch.device("cpu")]))
-    queries = list(itertools.product([*devices, None], [*subject._states, None]))
+    states = {name: subject._states[name] if name else None for name in (*subject._states, None)}
+    queries = list(itertools.product([*devices, None], states))
 
     def counted() -> list[int]:
         gc.collect()
-        states = subject._states
-        return [subject._use(subject._sample, "live_bytes", d, states.get(s)) for d, s in queries]
+        return [subject._use(subject._sample, "live_bytes", d, states[s]) for d, s in queries]
 
     def check(call: Call) -> None:
         for (device, state), now, start in zip(queries, counted(), at_start, strict=True):

@@ -57,7 +57,7 @@ class Report:
 
     def table(self) -> list[tuple[str, ...]]:
         """A heading, then the number of each verdict for each subject and lane."""
-        rows = [("subject", "lane", *VERDICTS, "cases")]
+        rows: list[tuple[str, ...]] = [("subject", "lane", *VERDICTS, "cases")]
         for key, results in grouped(self.results, lambda r: (r.subject, r.device)).items():
             counts = Counter(result.verdict for result in results)
             cases = sum(result.cases for result in results)

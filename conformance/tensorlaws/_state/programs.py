@@ -73,7 +73,7 @@ def drawn(trial: Trial[StateSubject], dense: bool = False) -> st.SearchStrategy[
     """Good and bad calls on two holders. A holder is made when it is first needed."""
     payloads = DENSE if dense else (*DENSE, GAPPED)
     devices = (DEVICE, elsewhere(trial))
-    kinds = [
+    kinds: list[list[tuple[str, str, int | None]]] = [
         [("trans_state", name, None) for name in (*trial.subject._states, '"x"')],
         [("set_null", "", None), ("del", "", None)],
         [("reset_payload", source, None) for source in (*payloads, '"x"')],
@@ -82,11 +82,8 @@ def drawn(trial: Trial[StateSubject], dense: bool = False) -> st.SearchStrategy[
         [("make", source, None) for source in (*payloads, "None")],
     ]
     offered = [[c for c in kind if trial.subject._has(c[0])] for kind in kinds]
-    steps = st.one_of(
-        st.sampled_from([Step(call, text, on, after) for on in "ab" for call, text, after in kind])
-        for kind in offered
-        if kind
-    )
+    calls = [[Step(c, text, on, n) for on in "ab" for c, text, n in kind] for kind in offered]
+    steps = st.one_of([st.sampled_from(kind) for kind in calls if kind])
 
     def program(payload: str, rest: list[Step]) -> Program:
         kept, present = [Step("make", payload)], {"a"}

@@ -94,7 +94,7 @@ def _perform(
                 subject._use(holders[step.on], step.call, *arguments)
     except Exception as error:
         return noted, Raised(type(error), summary(error), subject._judge_error(error, story))
-    if step.call == "copy_payload" and isinstance(arguments[0], Tensor):
+    if step.call == "copy_payload" and isinstance(noted[0], Payload):
         arguments[0].untyped_storage().fill_(0)  # a holder that kept the source now shows it
     return noted, None
 

@@ -62,7 +62,7 @@ def difference(got: Snapshot, right: Snapshot, strides: bool = True) -> tuple[st
     found: list[tuple[str, Any, Any]] = [("state", got.state, right.state)]
     a, b = got.payload, right.payload
     if a is None or b is None:
-        found.append(("payload", *("absent" if p is None else "present" for p in (a, b))))
+        found.append(("payload", "present" if a else "absent", "present" if b else "absent"))
     else:
         names = ["shape", "dtype", "device", *(["stride"] if strides and b.stride else [])]
         found += [(name, getattr(a, name), getattr(b, name)) for name in names]

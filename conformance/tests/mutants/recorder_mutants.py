@@ -9,7 +9,7 @@ import torch
 from mutation import Mutant, listed
 from tensorlaws import RecorderSubject
 from tensorlaws._recorder.notes import tensors
-from tensorlaws_impl._input_storage import InputStorage
+from tensorlaws_impl import InputStorage
 
 
 def mapped(change, value):
