@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorlaws._findings import Crash, Refused, Wrong
 from tensorlaws._law import Trial, all_laws
+from tensorlaws._report.text import printable
 from tensorlaws._result import Result
 from tensorlaws._run.search import attempt
 from tensorlaws._run.trials import open_trial
@@ -60,7 +61,9 @@ def write_scripts(results: Iterable[Result]) -> None:
     for result in results:
         if result.repro and result.script:
             Path(FOLDER).mkdir(exist_ok=True)
-            Path(FOLDER, Path(result.repro).name).write_text(result.script, encoding="utf-8")
+            Path(FOLDER, Path(result.repro).name).write_text(
+                printable(result.script), encoding="utf-8"
+            )
 
 
 def replay(target: str, law_id: str, lane: str, case: Any, seed: int = 0) -> None:

@@ -22,6 +22,7 @@ from tensorlaws._settings import PROFILES, UsageError
 
 SETUP_SECONDS = 600  # for imports, and for whatever a law does between its cases
 MAX_DEATHS = 8  # of one law: each costs a new process, so the law's other ops are then given up
+_FOLDERS = ("TMPDIR", "HYPOTHESIS_STORAGE_DIRECTORY")
 
 # The parent's path comes first, so that both sides import the same modules.
 _BOOT = (
@@ -61,7 +62,7 @@ class _Worker:
             stderr=self.log,
             text=True,
             start_new_session=True,
-            env={"PYTHONHASHSEED": "0", **os.environ, "TMPDIR": self.scratch.name},
+            env={"PYTHONHASHSEED": "0", **os.environ, **dict.fromkeys(_FOLDERS, self.scratch.name)},
         )
         self.replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()

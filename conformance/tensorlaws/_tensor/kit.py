@@ -120,33 +120,38 @@ class Kit:
 
     def working_wrap(self, call: Call) -> tuple[str, ...] | None:
         """Operands to wrap, x among them, with which the call alone gives the right result."""
-        if result_of(call) is REJECTED:
-            return None
-        for wrap in self.main_positions(call):
-            if "x" in wrap and self._passes(call, wrap):
-                return wrap
-        return None
+        return next((wrap for wrap, verdict in self._probes(call) if verdict == "pass"), None)
 
-    def _passes(self, call: Call, wrap: tuple[str, ...]) -> bool:
-        step = f"probe {call.text} {wrap} {call.inputs['x']}"
-        if step not in self.trial.cache:
-            body = f"{call.text}\nyield x" if call.is_statement else f"yield {call.text}\nyield x"
-            program, trial = self.program(call, wrap, body), self.trial
-            try:
-                passes = trial.announce(step) is None
-                passes = passes and not departure(program, self.subject, trial.device, trial.seed)
-            except Finding:
-                passes = False
-            self.trial.cache[step] = passes
-        return bool(self.trial.cache[step])
+    def _probes(self, call: Call) -> Iterator[tuple[tuple[str, ...], str]]:
+        for wrap in [] if result_of(call) is REJECTED else self.main_positions(call):
+            if "x" in wrap:
+                step = f"probe {call.text} {wrap} {call.inputs['x']}"
+                if step not in self.trial.cache:
+                    safe = self.trial.announce(step) is None
+                    self.trial.cache[step] = self._verdict(call, wrap) if safe else "crash"
+                yield wrap, self.trial.cache[step]
+
+    def _verdict(self, call: Call, wrap: tuple[str, ...]) -> str:
+        body = f"{call.text}\nyield x" if call.is_statement else f"yield {call.text}\nyield x"
+        program, trial = self.program(call, wrap, body), self.trial
+        try:
+            failure = departure(program, self.subject, trial.device, trial.seed)
+        except Finding as finding:
+            return finding.verdict
+        return failure.finding.verdict if failure else "pass"
 
     def working(self, *lists: Sequence[str]) -> list[tuple[str, Shape]]:
-        """The lines that work alone, each with its first shape that does. Deeper laws use these."""
+        """The lines that work alone, each with its first shape that does. Deeper laws use these.
+
+        One that is wrong at any shape is left out, or its known fault would hide new ones.
+        """
         found = []
         for line in (line for lines in by_op(*lists).values() for line in lines):
-            fit = (s for s in self.shapes if self.working_wrap(build(line, s, self.dtype)))
-            if (shape := next(fit, None)) is not None:
-                found.append((line, shape))
+            calls = {shape: build(line, shape, self.dtype) for shape in self.shapes}
+            fit = [shape for shape, call in calls.items() if self.working_wrap(call)]
+            others = (call for shape, call in calls.items() if shape not in fit)
+            if fit and all(v != "wrong" for call in others for _, v in self._probes(call)):
+                found.append((line, fit[0]))
         return found
 
     def keeps_its_type(self, line: str, shape: Shape) -> bool:

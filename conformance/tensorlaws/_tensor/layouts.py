@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 from hypothesis import strategies as st
-from torch import Tensor
 
 Shape = tuple[int, ...]
 
@@ -38,10 +37,6 @@ class Layout:
     overlapping: bool = False  # every stride is 1
     offset: bool = False  # it is the second row of something larger
 
-    @property
-    def writable(self) -> bool:
-        return not (self.expanded or self.overlapping)
-
     def source(self, dtype: torch.dtype = torch.float32) -> str:
         ndim = len(self.shape)
         if self.overlapping:
@@ -58,10 +53,6 @@ class Layout:
         if full != sizes:
             text += f"[{', '.join(_slice(start, step) for start, step in slices)}]"
         return f"{text}.expand({self.shape})" if self.expanded else text
-
-    def build(self, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-        tensor: Tensor = eval(self.source(dtype), {"torch": torch, "device": device})
-        return tensor
 
 
 def _slice(start: int, step: int) -> str:
