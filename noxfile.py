@@ -50,6 +50,17 @@ def lint(session: nox.Session) -> None:
 
 
 @nox.session
+def field(session: nox.Session) -> None:
+    """Judge other people's libraries. `-- --fast` checks a part against its baselines."""
+    libraries = ("torchao==0.18.0", "optimum-quanto==0.2.7", "bitsandbytes==0.50.2")
+    install(session, *libraries, "accelerate==1.16.0")
+    # Only single files of these two are loaded, and ColossalAI would replace torch.
+    originals = ("deepspeed==0.19.8", "colossalai==0.5.0")
+    session.install("--no-deps", *originals, env={"DS_BUILD_OPS": "0"})
+    session.run("python", "conformance/field/run.py", *session.posargs)
+
+
+@nox.session
 def smollm2(session: nox.Session) -> None:
     """Generate with SmolLM2-135M and train it, offloaded on sim."""
     install(session, ".[transformers]")

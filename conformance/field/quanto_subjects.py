@@ -17,7 +17,7 @@ def activation(plain):
     return quanto.quantize_activation(plain, quanto.qint8, quanto.absmax_scale(plain))
 
 
-def adapt(name, wrap, accepts):
+def adapt(name, wrap, accepts, **options):
     return TensorSubject(
         name=name,
         wrap=wrap,
@@ -26,8 +26,12 @@ def adapt(name, wrap, accepts):
         state=lambda q: {"scale": q._scale},
         waives={"strides": "values are stored as integers and scales"},
         refusals=["cannot be changed"],
+        **options,
     )
 
 
 quanto_weight = adapt("quanto_weight", weight, lambda t: t.ndim == 2 and min(t.shape) > 1)
-quanto_activation = adapt("quanto_activation", activation, lambda t: t.numel() > 0)
+# Its softmax gives steps of 1/127, whatever the range of the result.
+quanto_activation = adapt(
+    "quanto_activation", activation, lambda t: t.numel() > 0, tolerance={"softmax": 0.05}
+)
