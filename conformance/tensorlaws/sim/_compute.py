@@ -12,7 +12,7 @@ from tensorlaws.sim._registry import kernel, register, sim_kernels
 from tensorlaws.sim._schemas import Schema, Slot, schema
 
 # These have one kernel for all devices, which calls device-specific code that sim cannot supply.
-_ALSO_ON_THE_HOST = {"convolution", "convolution_backward", "mode.values"}
+_ALSO_ON_THE_HOST = {"convolution", "convolution_backward", "mode.values", "conj_physical_"}
 
 
 def register_all() -> None:
@@ -51,7 +51,7 @@ def run(overload: str, /, *args: Any, **kwargs: Any) -> Any:
         else:
             result = op.call(*operands, **options)
     finally:
-        call.follow_resizes()
+        call.follow_outputs()
     result = call.lift(result)
     if call.synchronizes:
         _host.wait_for(call.timeline.now())
@@ -97,8 +97,10 @@ class _Call:
             self.written.append((value, alias, region))
         return alias
 
-    def follow_resizes(self) -> None:
+    def follow_outputs(self) -> None:
         for tensor, alias, region in self.written:
+            if alias.is_conj() is not tensor.is_conj():  # lu_solve conjugates its output lazily
+                private.copy_lazy_bits(tensor, alias)
             if (resized := region_of(alias)) != region:
                 _tensors.follow_resize(tensor, alias, self.timeline)
                 block = _tensors.block_of(tensor.untyped_storage(), self.timeline)

@@ -79,7 +79,7 @@ def test_out_argument_grows(device, used):
 def test_capacity_is_exact_and_ends_with_its_block(device, used):
     with sim.capacity(torch.sim.memory_allocated() + 400):
         x = torch.empty(100, device=device)
-        with pytest.raises(torch.OutOfMemoryError, match="allocate 1 bytes.*the capacity is"):
+        with pytest.raises(torch.OutOfMemoryError, match=r"allocate 1 bytes.*the capacity is"):
             torch.empty(1, dtype=torch.uint8, device=device)
         del x
         x = torch.empty(100, device=device)

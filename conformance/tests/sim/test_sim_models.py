@@ -8,6 +8,9 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
+from tensorlaws._private import torch_name
+from tensorlaws.sim import RaceError
+
 pytestmark = pytest.mark.lanes("sim")
 
 
@@ -118,7 +121,7 @@ def test_encoder_with_padding_in_inference(device):
 
 
 def test_transformers_model_trains_and_generates(device):
-    import transformers
+    transformers = pytest.importorskip("transformers")
 
     config = transformers.LlamaConfig(
         vocab_size=32,
@@ -225,3 +228,37 @@ def test_compile(device):
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     results = [torch.autograd.grad(m(x).sum(), list(model.parameters())) for m in (compiled, model)]
     torch.testing.assert_close(*results)
+
+
+@pytest.fixture
+def train_with_fsdp2(device):
+    """Torch's own engine orders five streams. Its collectives here are fakes that move nothing."""
+    from torch import distributed as dist
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    store = torch_name("torch.testing._internal.distributed.fake_pg:FakeStore")()
+    dist.init_process_group("cpu:fake,sim:fake", rank=0, world_size=2, store=store)
+
+    def steps():
+        model, mesh = mlp(), dist.device_mesh.init_device_mesh("sim", (2,))
+        for part in (model[0], model[3], model):
+            fully_shard(part, mesh=mesh, offload_policy=CPUOffloadPolicy())
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            model(torch.ones(2, 8, device=device)).sum().backward()
+            optimizer.step()
+        return [state["step"].item() for state in optimizer.state.values()]
+
+    yield steps
+    torch.sim.synchronize()
+    dist.destroy_process_group()
+
+
+def test_fsdp2_raises_no_false_alarm(train_with_fsdp2):
+    assert train_with_fsdp2() == [2] * 6
+
+
+def test_fsdp2_without_its_waits_races(train_with_fsdp2, monkeypatch):
+    monkeypatch.setattr(torch.sim.Stream, "wait_event", lambda stream, event: None)
+    with pytest.raises(RaceError):
+        train_with_fsdp2()
