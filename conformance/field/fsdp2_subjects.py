@@ -26,6 +26,7 @@ def manage(module, device, budget):
 fsdp2 = OffloadSubject(
     name="fsdp2",
     manage=manage,
+    recover=lambda model: model.reset_iter_state(),
     ranks=[1, 2, 3],
     waives={"access": "between calls, parameters are DTensor shards"},
     refusals=["got mixed torch.Tensor and DTensor"],

@@ -15,7 +15,7 @@ from tensorlaws._offload.program import Program, programs_in
 from tensorlaws._offload.scenarios import agreement, divergence
 from tensorlaws._offload.stage import PLAIN, Stage
 from tensorlaws._ranks import programs
-from tensorlaws._ranks.running import agree, blame, endings_of, run_apart, start
+from tensorlaws._ranks.running import agree, endings_of, raise_first, run_apart, start
 from tensorlaws._subjects.offload import OffloadSubject
 
 
@@ -32,7 +32,8 @@ def rank_law(
             try:
                 check(trial, program)
             except Finding as finding:  # one fault shows at every world size
-                finding.cause = finding.cause or f"ranks.{name}[{program.op}]"
+                scenario = (program.op or "").partition("/")[0]
+                finding.cause = finding.cause or f"ranks.{name}[{scenario}]"
                 raise
 
     return decorate
@@ -47,7 +48,8 @@ def on_each_size(
         for size in trial.subject._several:
             start(trial, size)
             for program in written(trial):
-                yield Cases(f"{program.op}/{size}", [replace(program, ranks=size)])
+                op = f"{program.op}/{size}"
+                yield Cases(op, [replace(program, op=op, ranks=size)])
 
     return cases
 
@@ -86,11 +88,11 @@ def memory_shrinks(trial: Engine, program: Program) -> None:
     plain = Stage(PLAIN, trial.device, trial.seed)
     data = bytes_held(program, plain).total()
     allowed = PADDING * data / program.ranks + plain.budget
-    for rank, ending in enumerate(endings):
+    for ending in endings:
         if ending.held > allowed:
             held = f"{mib(ending.held)} were held for {mib(data)} of data"
-            wrong = Wrong(f"{held}; at most {mib(allowed)} is right", "too much memory on a rank")
-            raise blame([rank], program.ranks, wrong)
+            ending.finding = Wrong(f"{held}; at most {mib(allowed)} is right", "a rank's memory")
+    raise_first(endings)
 
 
 def _checkpoints(trial: Engine) -> Iterator[Cases]:

@@ -68,8 +68,6 @@ def _finding(error: Exception, stage: Stage) -> Finding:
     if stage.subject is PLAIN:
         return Unfit(f"in plain torch, {call} raised {summary(error)}")
     finding = stage.subject._judge_error(error, call)
-    if "autograd/graph.py" in (finding.cause or ""):
-        finding.cause = None  # whatever fails inside a backward pass is raised at that one line
     return Wrong(finding.message, finding.cause) if is_race(error) else finding
 
 
@@ -81,7 +79,8 @@ def compare(got: list[Seen], right: list[Seen], source: str = "plain torch") -> 
             cause = "a meta tensor in place of data" if found.got == repr(NoData()) else None
             raise Wrong(f"{mine.call} gave {found}; {source} gives {found.right}", cause)
     if len(got) != len(right):
-        raise Wrong(f"the program saw {len(got)} values; {source} sees {len(right)}")
+        longer, who = (got, "the subject") if len(got) > len(right) else (right, source)
+        raise Wrong(f"only {who} reached {longer[min(len(got), len(right))].call}")
 
 
 def require(subject: OffloadSubject, program: Program) -> None:

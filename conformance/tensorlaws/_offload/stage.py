@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
+from weakref import WeakSet
 
 import torch
 
@@ -27,6 +28,7 @@ class Stage:
     size: int = 1
     folder: Path | None = None  # for checkpoints
     budget: int = 0  # the last that the program gave
+    models: WeakSet[torch.nn.Module] = field(default_factory=WeakSet)
     seen: list[Seen] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     inputs: torch.Generator = field(default_factory=torch.Generator)

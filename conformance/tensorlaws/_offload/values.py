@@ -99,7 +99,9 @@ def _brief(value: Any) -> str:
 def _in_values(got: Values, right: Values, relative: float | None, where: str) -> Difference | None:
     if np.array_equal(got.array, right.array, equal_nan=True):
         return None
-    if relative is None:
+    if not (right.dtype.is_floating_point or right.dtype.is_complex):
+        relative = 0
+    elif relative is None:
         relative = _RELATIVE.get(right.dtype, _DEFAULT_RELATIVE)
     scale = np.abs(right.array[np.isfinite(right.array)]).max(initial=0)
     bound = relative * scale + _ABSOLUTE if relative else 0

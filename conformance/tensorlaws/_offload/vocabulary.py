@@ -22,6 +22,7 @@ def manage(module: nn.Module, budget: int = BUDGET) -> Any:
     stage = Stage.current
     stage.budget = budget
     managed = stage.subject.manage(module, stage.device, budget)
+    stage.models.add(managed)
     torch.manual_seed(stage.seed + 1)  # an engine may draw random numbers as it starts
     return managed
 
@@ -159,11 +160,19 @@ def load(model: nn.Module, optimizer: Any) -> None:
     elif stage.subject.load is not None:
         stage.subject.load(model, optimizer, stage.folder)
     else:
-        both = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        of_model, of_optimizer = get_state_dict(model, optimizer)
+        both: dict[str, Any] = {"model": of_model, "optimizer": of_optimizer}
         load_state(both, checkpoint_id=stage.folder)
         set_state_dict(
             model, optimizer, model_state_dict=both["model"], optim_state_dict=both["optimizer"]
         )
+
+
+def _recover() -> None:
+    stage = Stage.current
+    if stage.subject.recover is not None:
+        for model in stage.models:
+            stage.subject.recover(model)
 
 
 @contextlib.contextmanager
@@ -175,6 +184,7 @@ def raises(kind: type[BaseException]) -> Iterator[None]:
         if is_race(error) or isinstance(error, NotImplementedError):
             raise
         see(kind.__name__)
+        _recover()
     else:
         see("no error")
 
@@ -198,8 +208,11 @@ def failure_in(layer: nn.Module, phase: str, kind: type[BaseException]) -> Itera
 @contextlib.contextmanager
 def out_of_memory(after: int) -> Iterator[None]:
     """Fail an allocation on the device, and catch the error unless the engine does."""
-    with contextlib.suppress(torch.OutOfMemoryError), failing_allocation(device(), after):
-        yield
+    try:
+        with failing_allocation(device(), after):
+            yield
+    except torch.OutOfMemoryError:
+        _recover()
 
 
 def _scale(x: Tensor, factor: Tensor, interrupt: bool) -> Tensor:

@@ -4,11 +4,13 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import re
 import threading
 import warnings
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TextIO
 
 import torch
 import torch.distributed as dist
@@ -32,6 +34,7 @@ class Request:
     target: str
     program: Program
     seed: int
+    seconds: float  # a line that takes longer has hung
     folder: Path | None = None  # for checkpoints
     weigh: bool = False  # count the memory that the program holds at its end
 
@@ -47,7 +50,7 @@ class Ending:
     left: bool = False  # the program itself ended the process
 
 
-def serve(team: Connection, lane: str, rank: int, size: int, store: str, timeout: float) -> None:
+def serve(team: Connection, lane: str, rank: int, size: int, folder: Path, timeout: float) -> None:
     """Answer each request with the text of each line as it starts, and then an ``Ending``."""
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     gc.freeze()  # a collection would copy every page that is shared with the fork server
@@ -55,14 +58,16 @@ def serve(team: Connection, lane: str, rank: int, size: int, store: str, timeout
     warnings.simplefilter("ignore")
     trials: dict[str, Trial[OffloadSubject]] = {}
     try:
-        _join(lane, rank, size, store, timeout)
+        _join(lane, rank, size, str(folder / "store"), timeout)
         while True:
             request: Request = team.recv()
             if request.target not in trials:
                 trials[request.target] = open_trial(request.target, lane, "quick", request.seed)
             trial = trials[request.target]
             stage = Stage(trial.subject, trial.device, request.seed, rank, size, request.folder)
-            team.send(_play(request, stage, team))
+            with (folder / f"stack{rank}").open("w") as stack:
+                ending = _play(request, stage, team, stack)
+            team.send(ending)
     except UsageError as error:
         team.send(error)
         threading.Event().wait()  # leaving now would give the others errors that hide this one
@@ -91,13 +96,26 @@ def _join(lane: str, rank: int, size: int, path: str, timeout: float) -> None:
         raise UsageError(f"{size} ranks cannot meet on loopback: {summary(error)}") from error
 
 
-def _play(request: Request, stage: Stage, team: Connection) -> Ending:
+def _play(request: Request, stage: Stage, team: Connection, stack: TextIO) -> Ending:
+    def begin(line: str) -> None:
+        team.send(line)
+        faulthandler.dump_traceback_later(0.8 * request.seconds, file=stack)
+
     ending = Ending(stage.seen)
     try:
         if request.weigh:
-            ending.held = bytes_held(request.program, stage, before=team.send).total()
+            ending.held = bytes_held(request.program, stage, before=begin).total()
         else:
-            run(request.program, stage, before=team.send)
+            run(request.program, stage, before=begin)
     except Finding as finding:
         ending.finding = finding
+    faulthandler.cancel_dump_traceback_later()
     return ending
+
+
+def where_stuck(folder: Path, rank: int) -> str:
+    """Words for the innermost function of a rank that hangs, if it left its stack in time."""
+    path = folder / f"stack{rank}"
+    main_thread = path.read_text().rpartition("Thread 0x")[2] if path.exists() else ""
+    frame = re.search(r'File "(.+)", line (\d+) in (\S+)', main_thread)
+    return f" (in {frame[3]}, at {Path(frame[1]).name}:{frame[2]})" if frame else ""

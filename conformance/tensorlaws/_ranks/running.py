@@ -2,12 +2,13 @@
 
 import contextlib
 import tempfile
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from tensorlaws._findings import Crash, Finding, Refused, Unfit, Wrong
+from tensorlaws._findings import Crash, Refused, Unfit, Wrong
 from tensorlaws._law import Trial
 from tensorlaws._offload.program import Program
 from tensorlaws._offload.running import compare, require, run
@@ -22,6 +23,7 @@ Engine = Trial[OffloadSubject]
 
 # The process group's time-out, in seconds, where ranks are made to part ways.
 SHORT_TIMEOUT = 3
+MAX_TOLD = 4  # different findings in one message
 
 
 def start(trial: Engine, size: int) -> None:
@@ -36,8 +38,8 @@ def start(trial: Engine, size: int) -> None:
 def endings_of(trial: Engine, program: Program, weigh: bool = False) -> list[Ending]:
     """Run a program on its ranks, and raise the finding of any that fails."""
     require(trial.subject, program)
-    request = Request(trial.target, program, trial.seed, weigh=weigh)
-    endings = _team(trial, program.ranks).run(request, trial.profile.timeout)
+    request = Request(trial.target, program, trial.seed, trial.profile.timeout, weigh=weigh)
+    endings = _team(trial, program.ranks).run(request)
     raise_first(endings)
     return endings
 
@@ -50,8 +52,8 @@ def run_both_on_ranks(trial: Engine, program: Program) -> None:
         # Each part has its own seed, so that one that loads starts from other weights.
         for seed, part in enumerate(parts, trial.seed):
             rights = _plain_runs(trial, part, seed, Path(plain))
-            request = Request(trial.target, part, seed, Path(own))
-            endings = _team(trial, part.ranks).run(request, trial.profile.timeout)
+            request = Request(trial.target, part, seed, trial.profile.timeout, Path(own))
+            endings = _team(trial, part.ranks).run(request)
             _compare_each(endings, rights)  # a wrong answer outranks a later error
             raise_first(endings)
 
@@ -61,9 +63,9 @@ def run_apart(trial: Engine, program: Program) -> None:
     require(trial.subject, program)
     rights = _plain_runs(trial, program, trial.seed)
     team = _team(trial, program.ranks, SHORT_TIMEOUT)
-    request = Request(trial.target, program, trial.seed)
+    request = Request(trial.target, program, trial.seed, trial.profile.timeout + SHORT_TIMEOUT)
     try:
-        endings = team.run(request, trial.profile.timeout + SHORT_TIMEOUT, wait_for_all=True)
+        endings = team.run(request, wait_for_all=True)
     finally:
         team.stop()  # they are out of step, even if none has noticed
     _compare_each(endings, rights)
@@ -75,29 +77,31 @@ def run_apart(trial: Engine, program: Program) -> None:
 def agree(endings: list[Ending]) -> None:
     """Raise unless every rank saw exactly what the first did."""
     first = [replace(seen, tolerance=0) for seen in endings[0].seen]
-    for rank, ending in enumerate(endings):
-        try:
-            compare(ending.seen, first, "rank 0")
-        except Wrong as wrong:
-            raise blame([rank], len(endings), wrong) from None
+    _compare_each(endings, [first] * len(endings), "rank 0")
 
 
 def raise_first(endings: list[Ending]) -> None:
-    """Raise the gravest finding, naming the ranks that share it.
+    """Raise the gravest finding, and say what came of each rank that has one as grave.
 
     A rank's death gives the others errors too, and a crash says more than a refusal.
     """
-    failed = [(e.lost, not isinstance(e.finding, Refused), e.finding) for e in endings if e.finding]
-    if failed:
-        finding = max(failed, key=lambda item: item[:2])[2]
-        messages = [ending.finding and ending.finding.message for ending in endings]
-        ranks = [rank for rank, message in enumerate(messages) if message == finding.message]
-        raise blame(ranks, len(endings), finding)
-
-
-def blame(ranks: list[int], size: int, finding: Finding) -> Finding:
-    who = f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))} of {size}"
-    return type(finding)(f"on {who}, {finding.message}", finding.cause)
+    failed = {
+        rank: ((ending.lost, not isinstance(ending.finding, Refused)), ending.finding)
+        for rank, ending in enumerate(endings)
+        if ending.finding is not None
+    }
+    if not failed:
+        return
+    gravest, first = max(failed.values(), key=lambda item: item[0])
+    ranks_by_message = defaultdict(list)
+    for rank, (gravity, finding) in failed.items():
+        if gravity == gravest:
+            ranks_by_message[finding.message].append(str(rank))
+    told = [
+        f"on rank{'s' if len(ranks) > 1 else ''} {', '.join(ranks)} of {len(endings)}, {message}"
+        for message, ranks in ranks_by_message.items()
+    ]
+    raise type(first)("\n".join(told[:MAX_TOLD]), first.cause)
 
 
 def _team(trial: Engine, size: int, timeout: float | None = None) -> Team:
@@ -120,12 +124,17 @@ def _plain_runs(
     return [as_rank(0)] * program.ranks
 
 
-def _compare_each(endings: list[Ending], rights: list[list[Seen]]) -> None:
+def _compare_each(
+    endings: list[Ending], rights: list[list[Seen]], source: str = "plain torch"
+) -> None:
+    """Value by value, because the rank that goes wrong first soon spoils the others."""
     cut_short = any(ending.finding or ending.left for ending in endings)
-    judged = [Ending() for _ in endings]
-    for verdict, ending, right in zip(judged, endings, rights, strict=True):
-        try:
-            compare(ending.seen, right[: len(ending.seen)] if cut_short else right)
-        except Wrong as wrong:
-            verdict.finding = wrong
-    raise_first(judged)
+    for index in range(max(len(seen) for seen in [*rights, *(e.seen for e in endings)])):
+        judged = [Ending() for _ in endings]
+        for verdict, ending, right in zip(judged, endings, rights, strict=True):
+            try:
+                if index < len(ending.seen) or not cut_short:
+                    compare(ending.seen[index : index + 1], right[index : index + 1], source)
+            except Wrong as wrong:
+                verdict.finding = wrong
+        raise_first(judged)

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,7 +22,7 @@ from tensorlaws import _targets
 from tensorlaws._findings import Crash
 from tensorlaws._offload.stage import PLANNED_DEATH
 from tensorlaws._private.offload import SLOW_IMPORTS
-from tensorlaws._ranks.rank import Ending, Request, serve
+from tensorlaws._ranks.rank import Ending, Request, serve, where_stuck
 from tensorlaws._settings import UsageError
 
 START_SECONDS = 300  # for imports and the adapter's first use
@@ -39,21 +40,20 @@ class Team:
         self.stopped = False
         atexit.register(self.stop)
         context = _context(target, lane)
-        store = os.path.join(self.folder.name, "store")
         # The fork server must import the modules that this process does.
         path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONSAFEPATH": "1"}
         with mock.patch.dict(os.environ, path):
             for rank in range(size):
                 ours, theirs = context.Pipe()
                 with theirs:
-                    arguments = (theirs, lane, rank, size, store, timeout)
+                    arguments = (theirs, lane, rank, size, Path(self.folder.name), timeout)
                     process = context.Process(target=serve, args=arguments)
                     process.start()
                 self.processes.append(process)
                 self.pipes.append(ours)
 
-    def run(self, request: Request, seconds: float, wait_for_all: bool = False) -> list[Ending]:
-        """How the program ended on each rank. One that makes no progress in ``seconds`` has hung.
+    def run(self, request: Request, wait_for_all: bool = False) -> list[Ending]:
+        """How the program ended on each rank.
 
         Ranks that still wait after another's error are not to blame: they end with no finding,
         unless ``wait_for_all`` holds them to the time too.
@@ -63,7 +63,7 @@ class Team:
             for pipe in self.pipes:
                 with contextlib.suppress(OSError):  # a dead rank shows when its pipe is read
                     pipe.send(request)
-            endings = self._listen(seconds, wait_for_all)
+            endings = self._listen(request.seconds, wait_for_all)
             healthy = not any(ending.finding or ending.left for ending in endings)
             return endings
         finally:
@@ -100,6 +100,7 @@ class Team:
         if failed_at is None:
             for rank in busy.values():
                 hang = f"{lines.get(rank, 'the adapter')} did not end within {limit:g} s"
+                hang += where_stuck(Path(self.folder.name), rank)
                 endings[rank] = Ending(finding=Crash(hang), lost=True)
         return endings
 

@@ -28,13 +28,14 @@ class OffloadSubject(Subject):
 
     manage: Callable[[nn.Module, torch.device, int], nn.Module]
     optimizer: Callable[..., Optimizer] | None = None
+    recover: Callable[[nn.Module], object] | None = None
     ranks: Sequence[int] = ()
     save: Callable[[nn.Module, Optimizer, Path], object] | None = None
     load: Callable[[nn.Module, Optimizer, Path], object] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for option in ("optimizer", "save", "load"):
+        for option in ("optimizer", "recover", "save", "load"):
             if not (getattr(self, option) is None or callable(getattr(self, option))):
                 self._reject(f"{option} must be a function or None")
         if (self.save is None) != (self.load is None):

@@ -246,5 +246,3 @@ MUTANTS, SUBJECTS = listed(
     Mutant("offload.races", streaming("does_not_wait", waits=False), "steady_inference", "sim"),
     Mutant("offload.races", streaming("reuses_early", holds=False), "steady_inference", "sim"),
 )
-
-sound = streaming("sound")  # shows that the faults above, and not the design, are what fails

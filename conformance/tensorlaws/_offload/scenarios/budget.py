@@ -35,7 +35,7 @@ def after_errors() -> None:
 
 
 def after_failed_ops() -> None:
-    model = manage(Net(*stack(12, 256)[:-1], depth=6, width=256), budget=2**21)
+    model = manage(Net(*list(stack(12, 256))[:-1], depth=6, width=256), budget=2**21)
     for layer in reversed(layers(model)):
         spoil = layer.register_forward_pre_hook(lambda _, inputs: inputs[0][:, 1:])
         with spoil, raises(RuntimeError), torch.no_grad():

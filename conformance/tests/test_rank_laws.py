@@ -1,0 +1,164 @@
+"""The rank laws raise no false alarm, name the rank that failed, and leave no process behind."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from offload_control import replicate, replicated
+from tensorlaws import OffloadSubject
+from tensorlaws._law import all_laws
+from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._settings import UsageError
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def on_last_rank(name, act, ranks=(2,)):
+    """Data parallelism in which the last rank calls ``act`` as a forward pass ends."""
+
+    def manage(module, device, budget):
+        if dist.get_rank() == dist.get_world_size() - 1:
+            module.register_forward_hook(lambda module, inputs, output: act(output))
+        return replicate(module, device, budget)
+
+    return OffloadSubject(name=name, manage=manage, ranks=ranks)
+
+
+def fail(output):
+    raise ValueError("planted")
+
+
+def needs_two(module, device, budget):
+    if dist.get_world_size() != 2:
+        raise ValueError("two ranks are needed")
+    return replicate(module, device, budget)
+
+
+def shard_each_layer(module, device, budget):
+    from torch.distributed.fsdp import fully_shard
+
+    for layer in [*module.before[:-1], *module.after[:-1], module]:
+        fully_shard(layer, mesh=dist.device_mesh.init_device_mesh(device.type, (2,)))
+    return module
+
+
+SUBJECTS = [
+    on_last_rank("is_wrong", torch.neg, ranks=[3]),
+    on_last_rank("raises", fail),
+    on_last_rank("dies", lambda output: os.kill(os.getpid(), signal.SIGKILL)),
+    on_last_rank("hangs", lambda output: threading.Event().wait()),
+    OffloadSubject(name="pair_only", manage=needs_two, ranks=[2]),
+    OffloadSubject(name="not_for_three", manage=needs_two, ranks=[3]),
+    OffloadSubject(name="sharded", manage=shard_each_layer, ranks=[2]),
+]
+
+
+def run(name, law, **options):
+    return supervisor.run(Job(f"{Path(__file__)}:{name}", name, law, "cpu", **options))
+
+
+@pytest.mark.parametrize(
+    "law",
+    [
+        law.id
+        for law in all_laws().values()
+        if law.applies(replicated, "cpu") and law.promise not in replicated.waives
+    ],
+)
+def test_plain_data_parallelism_passes_every_case(law, profile):
+    results = run("replicated", law, profile=profile)
+    assert [result for result in results if result.verdict != "pass"] == []
+
+
+def test_sharded_weights_pass_the_memory_law():
+    assert run("sharded", "ranks.memory", op="gradients/2")[0].verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "verdict", "start"),
+    [
+        ("is_wrong", "Linear/3", "wrong", "on rank 2 of 3, `see(infer(model))` (line 2) gave"),
+        ("raises", "Linear/2", "crash", "on rank 1 of 2, `see(infer(model))` (line 2) raised Val"),
+        ("dies", "Linear/2", "crash", "on rank 1 of 2, `see(infer(model))` (line 2) killed the"),
+    ],
+)
+def test_the_report_names_the_rank_and_the_line(name, op, verdict, start):
+    [result] = run(name, "ranks.single_process", op=op)
+    assert result.verdict == verdict
+    assert result.message.startswith(start), result.message
+
+
+def test_a_hang_is_reported_with_the_place_of_each_rank():
+    [result] = run("hangs", "ranks.agree", op="steps/2", timeout=5)
+    hang = "`train(model, adam_for(model), steps=3)` (line 2) did not end within 5 s"
+    first, second = result.message.splitlines()
+    assert result.verdict == "crash"
+    assert first.startswith(f"on rank 0 of 2, {hang} (in all_reduce, ")
+    assert second.startswith(f"on rank 1 of 2, {hang} (in wait, at threading.py")
+
+
+def test_an_adapter_that_fails_on_its_ranks_is_wrong_usage():
+    with pytest.raises(UsageError, match=r"rank \d of 3: .*two ranks are needed"):
+        run("not_for_three", "ranks.agree")
+
+
+def test_a_subject_that_cannot_run_alone_is_not_blamed_for_it():
+    [result] = run("pair_only", "ranks.checkpoint", op="2_to_1")
+    assert (result.verdict, result.fails) == ("not_exercised", False)
+
+
+def living_members(group):
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, _, its_group = stat.read_text().rpartition(") ")[2].split()[:3]
+        except OSError:  # it has just ended
+            continue
+        if int(its_group) == group and state != "Z":
+            found.append(int(stat.parent.name))
+    return found
+
+
+def worker_with_ranks():
+    run("replicated", "ranks.agree", op="own_seeds/2")
+    return supervisor._worker.process.pid
+
+
+@on_linux
+def test_ranks_are_kept_between_cases():
+    worker = worker_with_ranks()
+    before = living_members(worker)
+    run("replicated", "ranks.agree", op="steps/2")
+    assert living_members(worker) == before
+
+
+@on_linux
+def test_ranks_use_loopback_alone():
+    files = (Path(f"/proc/{pid}/fd").iterdir() for pid in living_members(worker_with_ranks()))
+    sockets = {os.readlink(file) for listing in files for file in listing}
+    tables = Path("/proc/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    hosts = {row[1].partition(":")[0] for row in rows if f"socket:[{row[9]}]" in sockets}
+    assert hosts
+    assert hosts <= {"0100007F", "00000000000000000000000001000000"}  # 127.0.0.1 and ::1
+
+
+@on_linux
+def test_ranks_end_when_their_worker_alone_is_killed():
+    worker = worker_with_ranks()
+    assert len(living_members(worker)) >= 4  # with the fork server
+    os.kill(worker, signal.SIGKILL)
+    try:
+        give_up = time.monotonic() + 60
+        while living_members(worker) and time.monotonic() < give_up:
+            time.sleep(0.05)
+        assert living_members(worker) == []
+    finally:
+        supervisor.stop()
