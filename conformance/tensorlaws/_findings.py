@@ -80,7 +80,9 @@ def crash_from(error: BaseException, call: str = "the case") -> Crash:
     if not frames or isinstance(error, RecursionError):  # where the stack ran out says nothing
         return Crash(message, cause=re.sub(r"\d+", "N", summary(error))[:48])
     where = f"{'/'.join(Path(frames[-1].filename).parts[-2:])}:{frames[-1].lineno}"
-    return Crash(f"{message} (at {where})", cause=f"{type(error).__name__} at {where}")
+    # A line that passes every call on to torch raises many things: the first word tells them apart.
+    word = next((word for word in str(error).split() if word.isalpha()), "")
+    return Crash(f"{message} (at {where})", cause=f"{type(error).__name__} at {where}: {word}")
 
 
 def _is_library(filename: str) -> bool:

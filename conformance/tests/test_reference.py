@@ -23,6 +23,7 @@ SUBJECTS = _targets.load("tensorlaws_impl.subjects")
 def test_reference_conforms(target, law, device, profile):
     results = supervisor.run(Job(target, SUBJECTS[target].name, law, device.type, profile))
     assert not any(result.fails for result in results), describe_failures(results)
+    assert [result for result in results if "unwrap(wrap(x))" in result.message] == []
 
 
 def test_reference_admits_no_bug_and_widens_no_tolerance():

@@ -15,8 +15,8 @@ KNOWN_KEY = re.compile(r"(?P<law>[\w.]+)(\[(?P<op>[^\]]+)\])?(@(?P<lane>\w+))?")
 # What torch and Python raise when every override answers NotImplemented, and how a message says
 # in so many words that a call is not supported.
 _DECLINES = re.compile(
-    "no implementation found for|multiple dispatch failed|unsupported operand type"
-    "|not (yet |currently )?(supported|implemented)|only supports?|do(es)? ?n[o']t support",
+    r"no implementation found for|multiple dispatch failed|\bunsupported\b(?! operation:)"
+    "|not (yet |currently )?(supported|implemented)|only (.{1,40} )?support|do(es)? ?n[o']t support",
     re.IGNORECASE,
 )
 

@@ -14,7 +14,7 @@ from tensorlaws._subjects.base import Subject
 
 Shape = tuple[int, ...]
 
-_DTYPES = (
+DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
     *(torch.complex64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
 )
@@ -69,7 +69,7 @@ class TensorSubject(Subject):
     def _fitting(self, device: torch.device) -> tuple[list[Shape], torch.dtype]:
         """The subject's own shapes and dtype: those at which laws build their cases."""
         for shapes in [[tuple(shape) for shape in self.shapes]] if self.shapes else _SHAPES:
-            for dtype in _DTYPES:
+            for dtype in DTYPES:
                 ones = (torch.ones(shape, dtype=dtype, device=device) for shape in shapes)
                 fit = [tuple(tensor.shape) for tensor in ones if self._takes(tensor)]
                 if fit:

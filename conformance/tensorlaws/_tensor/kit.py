@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 PURE = (catalog.COMPUTING, catalog.COPIES, catalog.VIEWS)
 _CASTS = {"bool", "byte", "char", "short", "int", "long", "half", "bfloat16", "float", "double"}
+_CASTS |= {"chalf", "cfloat", "cdouble"}
 _MAX_ALONE = 4  # operands of one call that are wrapped alone in the quick profile
 
 

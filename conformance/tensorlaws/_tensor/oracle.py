@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._findings import Finding, Unfit, Wrong
+from tensorlaws._findings import Refused, Unfit, Wrong, summary
 from tensorlaws._subjects.tensor import TensorSubject
 from tensorlaws._tensor.seen import snapshot
 from tensorlaws._tensor.sides import Side
@@ -42,10 +42,8 @@ class Oracle(Side):
                 wrapped = subject.wrap(dense)
                 held = snapshot(subject.unwrap(wrapped))
         except Exception as error:
-            finding: Finding = subject._judge_error(error, f"unwrap(wrap(x)), for {given},")
-            if finding.verdict == "crash":
-                finding.message += "; if the subject cannot hold this, say so in accepts"
-            raise finding from error
+            # No fault of the case's op: dispatch.round_trip reports it, once.
+            raise Refused(f"unwrap(wrap(x)), for {given}, raised {summary(error)}") from error
         if (held.shape, held.dtype) != (dense.shape, dense.dtype):
             came = f"{held.dtype} and shape {tuple(held.shape)}"
             raise Wrong(f"unwrap(wrap(x)), for {given}, gave {came}", "wrap")
