@@ -117,7 +117,8 @@ def _check(args: argparse.Namespace) -> int:
     places = [_targets.split(target)[0] for target in args.targets]
     publisher = _publisher(args, {Path(p): "a target" for p in places if p.endswith(".py")})
     lanes = list(dict.fromkeys(args.device or ["cpu"]))
-    whole = plan(args.targets, lanes, args.law or ["*"], args.profile, args.seed, args.timeout)
+    laws = args.law or ["*"]
+    whole = plan(args.targets, lanes, laws, args.profile, args.seed, args.timeout)
     jobs = whole.shard(*args.shard) if args.shard else whole.jobs
     finished = itertools.count(1)
 
@@ -129,7 +130,9 @@ def _check(args: argparse.Namespace) -> int:
     results = run_jobs(jobs, args.workers, progress)
     print(file=sys.stderr)
     shard = Shard(args.shard[0], args.shard[1], whole.digest()) if args.shard else None
-    report = Report(results, args.seed, args.profile, lanes, shard, libraries=whole.libraries)
+    report = Report(
+        results, args.seed, args.profile, lanes, shard, libraries=whole.libraries, laws=laws
+    )
     return publisher.publish(report, files.without_machine_paths(report, (j.target for j in jobs)))
 
 

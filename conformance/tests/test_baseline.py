@@ -92,6 +92,15 @@ def test_a_partial_run_is_judged_on_its_part():
     assert judgement.notes == ["this run leaves out 2 of the baseline's 3 law runs"]
 
 
+def test_a_law_that_was_asked_for_and_did_not_run_takes_its_faults_along():
+    old = report(result("wrong"), result("wrong", law="b.one"))
+    judgement = compare(old, report(laws=["a.*"]), strict=True)
+    assert judgement.headline == "STALE BASELINE: 1 fault no longer found"
+    assert "no longer exist or apply: a.one for s on cpu" in judgement.notes[-1]
+    assert not compare(old, report(laws=["*"])).partial
+    assert compare(old, report(laws=["*"], shard=Shard(1, 2, "")), strict=True).passes
+
+
 def test_other_settings_are_pointed_out():
     old = report(seed=1, versions={"torch": "2.11.0+cpu"})
     [note] = compare(old, report(versions={"torch": "2.13.0+cu130"})).notes

@@ -177,4 +177,5 @@ def read_report(path: Path) -> Report:
         shard,
         fields.inner("versions").texts(),
         {name: each.texts() for name, each in fields.inner("libraries", {}).each_inner()},
+        [str(glob) for glob in fields.get("laws", list, default=[])],
     )

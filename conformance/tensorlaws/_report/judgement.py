@@ -1,10 +1,11 @@
 """Whether a run passes: alone, or against a baseline."""
 
+import fnmatch
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tensorlaws._law import family
-from tensorlaws._report.baseline import FAILS, Baseline, standing
+from tensorlaws._report.baseline import FAILS, Baseline, Job, standing
 from tensorlaws._report.model import Report, by_cause, counted, first_few, grouped, job_of
 from tensorlaws._result import FAULTS, Result
 
@@ -83,7 +84,8 @@ def judge(report: Report, baseline: Baseline | None = None, strict: bool = False
     if baseline is None:
         return Judgement(report, failing, gaps)
     excused = grouped(failing, lambda r: baseline.was(r) in _EXCUSED_BY[standing(r)])
-    unrun = len(baseline.jobs.keys() - set(map(job_of, report.results)))
+    ran, vanished = grouped(report.results, job_of), _vanished(report, baseline)
+    unrun = len(baseline.jobs.keys() - ran.keys()) - len(vanished)
     return Judgement(
         report,
         excused.get(False, []),
@@ -91,8 +93,8 @@ def judge(report: Report, baseline: Baseline | None = None, strict: bool = False
         compared=True,
         strict=strict,
         excused=excused.get(True, []),
-        changes=_changes(report, baseline),
-        notes=list(_notes(report, baseline, unrun)),
+        changes=_changes(ran | {job: [] for job in vanished}, baseline),
+        notes=list(_notes(report, baseline, unrun, vanished)),
         partial=unrun > 0,
     )
 
@@ -109,9 +111,21 @@ def _gaps(report: Report, baseline: Baseline | None) -> Iterator[str]:
                 yield f"no case of {name}.* fits {subject} on {lane}"
 
 
-def _changes(report: Report, baseline: Baseline) -> list[Change]:
+def _vanished(report: Report, baseline: Baseline) -> list[Job]:
+    """Laws of the baseline that this run asked for, but that no longer exist or apply."""
+    ran = set(map(job_of, report.results))
+    places = {(subject, lane) for subject, lane, _ in ran if report.shard is None}
+    return [
+        job
+        for job in baseline.jobs
+        if job not in ran and job[:2] in places
+        if any(fnmatch.fnmatch(job[2], glob) for glob in report.laws)
+    ]
+
+
+def _changes(jobs: dict[Job, list[Result]], baseline: Baseline) -> list[Change]:
     changes: dict[tuple[object, ...], Change] = {}
-    for job, results in grouped(report.results, job_of).items():
+    for job, results in jobs.items():
         now = {result.op or "": result for result in results}
         for op, was in baseline.jobs.get(job, {}).items():
             # A law that is waived, or that has no cases left, gives one result for all its ops.
@@ -136,7 +150,7 @@ def _kind_of_change(was: str, now: Result) -> str | None:
     return "MENDED" if (was, now.verdict) == ("known", "pass") else None
 
 
-def _notes(report: Report, baseline: Baseline, unrun: int) -> Iterator[str]:
+def _notes(report: Report, baseline: Baseline, unrun: int, vanished: list[Job]) -> Iterator[str]:
     now = Baseline.of(report)
     settings = [("seed", baseline.seed, now.seed), ("profile", baseline.profile, now.profile)]
     for name, version in now.versions.items():
@@ -151,5 +165,10 @@ def _notes(report: Report, baseline: Baseline, unrun: int) -> Iterator[str]:
     if unrun:
         yield f"this run leaves out {unrun} of the baseline's {len(baseline.jobs)} law runs"
     if new := [job for job in now.jobs if job not in baseline.jobs]:
-        names = first_few(f"{law} for {subject} on {lane}" for subject, lane, law in new)
-        yield f"the baseline lacks {names}: any fault there counts as new"
+        yield f"the baseline lacks {_names(new)}: any fault there counts as new"
+    if vanished:
+        yield f"laws of the baseline no longer exist or apply: {_names(vanished)}"
+
+
+def _names(jobs: list[Job]) -> str:
+    return first_few(f"{law} for {subject} on {lane}" for subject, lane, law in jobs)

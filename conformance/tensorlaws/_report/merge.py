@@ -23,6 +23,7 @@ def merge(paths: Sequence[Path]) -> Report:
         results=results,
         shard=None,
         lanes=list(dict.fromkeys(lane for report in reports for lane in report.lanes)),
+        laws=[glob for glob in reports[0].laws if all(glob in other.laws for other in reports)],
         libraries={name: each for report in reports for name, each in report.libraries.items()},
     )
 

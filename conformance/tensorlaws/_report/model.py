@@ -42,6 +42,7 @@ class Report:
     shard: Shard | None = None
     versions: dict[str, str] = field(default_factory=installed_versions)
     libraries: dict[str, dict[str, str]] = field(default_factory=dict)  # versions, by subject
+    laws: list[str] = field(default_factory=list)  # the globs that chose them
 
     def settings(self) -> list[str]:
         """What it takes to repeat the run, as lines of text."""
