@@ -10,7 +10,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import tensorlaws_impl
 from tensorlaws import OffloadSubject, RecorderSubject, StateSubject, TensorSubject
-from tensorlaws_impl import InferenceParameter, InputStorage, MetaTensor, StatefulTensor
+from tensorlaws_impl import (
+    BufferStore,
+    ChunkFetcher,
+    HookParam,
+    InferenceParameter,
+    InputStorage,
+    MetaTensor,
+    MetaTensorMode,
+    StatefulTensor,
+)
 
 input_storage = RecorderSubject(name="input_storage", make=InputStorage)
 
@@ -22,7 +31,11 @@ def _on_fake_cuda(plain: torch.Tensor) -> MetaTensor:
 
 
 meta_tensor_cuda = TensorSubject(
-    name="meta_tensor_cuda", wrap=_on_fake_cuda, unwrap=None, lift=_on_fake_cuda
+    name="meta_tensor_cuda",
+    wrap=_on_fake_cuda,
+    unwrap=None,
+    lift=_on_fake_cuda,
+    context=lambda: MetaTensorMode("cuda"),  # for `torch.ones(3, device=x.device)`
 )
 
 
@@ -41,12 +54,16 @@ inference_parameter = TensorSubject(
 stateful_tensor = StateSubject(name="stateful_tensor", make=StatefulTensor)
 
 
-def _offloaded(plain: torch.Tensor) -> nn.Parameter:
+def _evicted(plain: torch.Tensor) -> HookParam:
     """A HookParam that takes turns on the device with a ballast as large as the budget."""
-    budget = 2 * (plain.untyped_storage().nbytes() + plain.nbytes) // 16 * 16 + 64
-    param = nn.Parameter(plain, plain.requires_grad)
-    ballast = nn.Parameter(torch.zeros(budget, dtype=torch.uint8), requires_grad=False)
-    tensorlaws_impl.offload(nn.ParameterList([param, ballast]), plain.device, budget)
+    store = BufferStore(plain.device, budget=64 * (plain.untyped_storage().nbytes() // 16 + 1))
+    param = HookParam(plain, plain.requires_grad)
+    ballast = HookParam(plain.new_zeros(store.budget, dtype=torch.uint8), requires_grad=False)
+    HookParam.attach_fetcher(ChunkFetcher(store), store)
+    try:
+        param.clone(), ballast[0].item()  # each stays with the fetcher that it is first used under
+    finally:
+        HookParam.release_fetcher()
     _ballasts[param] = ballast
     return param
 
@@ -61,7 +78,7 @@ _ballasts = WeakIdKeyDictionary()
 
 hook_param = TensorSubject(
     name="hook_param",
-    wrap=_offloaded,
+    wrap=_evicted,
     unwrap=_after_eviction,
     accepts=lambda plain: plain.layout == torch.strided and not plain.is_meta,
 )

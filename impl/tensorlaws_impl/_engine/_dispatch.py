@@ -25,8 +25,7 @@ Keywords = dict[str, Any]
 def run(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     op = describe(func)
     if op.is_composite:
-        with lazy_bits_honoured(views=True):
-            return decompose(func, args, kwargs)
+        return decompose(func, args, kwargs)
     if op.is_view or op.needs_no_data:
         # Torch works out the layout from the tensor's own storage, which has a size but no bytes.
         with no_dispatch():

@@ -174,7 +174,7 @@ class Handle:
                 places |= {item: (segment, piece.layout(item)) for item in piece.items}
             for item, (segment, layout) in places.items():
                 made[item] = self._convert(item, segment, layout)
-        for item in [*items, *(aux for item in items for aux in item.aux.values())]:
+        for item in [*items, *(aux for core in items for aux in core.aux.values())]:
             if item not in made:
                 empty = torch.UntypedStorage(0, device=fetcher.store.device)
                 made[item] = self._convert(item, Segment(empty), Layout.of(item.tensor))

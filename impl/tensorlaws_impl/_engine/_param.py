@@ -20,6 +20,14 @@ from tensorlaws_impl._private.engine import never_compile, no_dispatch, no_subcl
 fused_torch_functions: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
+# These read their split points straight from memory, with no op that would fetch them.
+_SPLITS = frozenset([torch.tensor_split, Tensor.tensor_split])
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, ChunkTensor) else value
+
+
 class HookParam(ChunkTensor, nn.Parameter):
     """A parameter whose chunk is fetched before any op uses it, and released after.
 
@@ -86,6 +94,9 @@ class HookParam(ChunkTensor, nn.Parameter):
             elif func in READERS and may_skip_dispatch(args, kwargs):
                 with no_dispatch():
                     return func(*args, **kwargs) if kwargs else func(*args)
+            elif func in _SPLITS:
+                args = (*args[:1], *map(_copied, args[1:]))
+                kwargs = {k: v if k == "input" else _copied(v) for k, v in (kwargs or {}).items()}
             return func(*args, **kwargs) if kwargs else func(*args)
 
     @classmethod

@@ -50,7 +50,7 @@ class ChunkTensor(Tensor):
         return made
 
     def _as_view(self, plain: Tensor) -> "ChunkTensor":
-        view = private.make_view(ChunkTensor, plain)
+        view = private.make_subclass(ChunkTensor, plain)
         view.__dict__.update(_segment=self._segment, _owner=self._parameter())
         return view
 
@@ -207,7 +207,7 @@ class ChunkTensor(Tensor):
         return made
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Saved straight from the host. It loads as a plain tensor, with no need of this package."""
+        """Saved straight from the host. It loads as a plain tensor, without this package."""
         plain = self._at_rest()
         if plain.device == self.device:
             return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)

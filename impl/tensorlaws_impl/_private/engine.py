@@ -49,7 +49,6 @@ _frames = torch_name("torch._C._dynamo.eval_frame")
 torch_name("torch.autograd.forward_ad._current_level")
 
 _LAZY_BITS = _KeySet(_Key.Conjugate) | _KeySet(_Key.Negative) | _KeySet(_Key.ZeroTensor)
-_LAZY_BITS_AND_VIEWS = _LAZY_BITS | _KeySet(_Key.ADInplaceOrView)
 
 
 def make_hollow(cls: type[T], layout: Any, device: torch.device, nbytes: int) -> T:
@@ -63,7 +62,7 @@ def check_data_assignments(check: Callable[[Tensor, Tensor], bool]) -> Any:
     """Call `check(a, b)` before each `a.data = b` in which a dispatching subclass takes part.
 
     A subclass is not told when it is the `b`, but torch asks this op whether the two agree.
-    So does `Module.to`, which replaces the parameter if they do not. True from `check` says they do.
+    So does `Module.to`, which replaces the parameter if not. True from `check` says that they do.
     """
 
     def kernel(target: Tensor, source: Tensor) -> bool:
@@ -72,11 +71,6 @@ def check_data_assignments(check: Callable[[Tensor, Tensor], bool]) -> Any:
     library = torch.library.Library("aten", "IMPL")
     library.impl(_can_share_data, never_compile(kernel), "PythonTLSSnapshot")
     return library
-
-
-def make_view(cls: type[T], plain: Tensor) -> T:
-    """The result of a view op, as a `cls`."""
-    return make_subclass(cls, plain)
 
 
 def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
@@ -91,10 +85,9 @@ def is_plain_eager() -> bool:
     )
 
 
-def lazy_bits_honoured(views: bool = False) -> contextlib.AbstractContextManager[None]:
-    """Inside `__torch_dispatch__`, make ops respect `conj()` again, and optionally track views."""
-    keys = _LAZY_BITS_AND_VIEWS if views else _LAZY_BITS
-    return _force_keys(_included_keys(), _excluded_keys() - keys)
+def lazy_bits_honoured() -> contextlib.AbstractContextManager[None]:
+    """Inside `__torch_dispatch__`, make ops respect `conj()` again."""
+    return _force_keys(_included_keys(), _excluded_keys() - _LAZY_BITS)
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:
@@ -113,7 +106,10 @@ def decomposes(op: Any) -> bool:
 
 def decompose(op: Any, args: Any, kwargs: Any) -> Any:
     """Run the C++ decomposition, as eager mode does. `op.decompose` prefers Python ones."""
-    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+    tracks_views = _has_kernel(op.name(), _Key.ADInplaceOrView)  # or else its parts have to
+    keys = _LAZY_BITS if tracks_views else _LAZY_BITS | _KeySet(_Key.ADInplaceOrView)
+    with _force_keys(_included_keys(), _excluded_keys() - keys):
+        return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def never_compile(function: F) -> F:
@@ -166,7 +162,7 @@ def drop_late_hook(tensor: Tensor, hook: Callable[..., Any]) -> None:
 
 
 def step_without_hooks(kind: Any) -> Callable[..., Any]:
-    """Torch wraps the `step` of each class in the step hooks, so a subclass would run them twice."""
+    """Torch wraps each class's `step` in the step hooks, so a subclass would run them twice."""
     return kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
 
 
