@@ -4,10 +4,10 @@ A recording owns host copies of the kept values and nothing of the caller's. Eac
 a storage of its own, long enough for the recorded offsets, and writes only what the views can see.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,8 @@ from tensorlaws_impl._private.tensors import set_bits
 @dataclass
 class TensorMetadata:
     """One recorded tensor. `real_data` has its values in host memory, if they were kept."""
+
+    __module__ = "tensorlaws_impl"  # for saved files
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -36,6 +38,10 @@ class _Window(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Window":
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     @property
     def start(self) -> int:
@@ -58,97 +64,125 @@ class _Window(NamedTuple):
         return tensor.set_(storage, self.offset, self.shape, self.stride)
 
 
+class _View(NamedTuple):
+    window: _Window
+    conj: bool
+    neg: bool
+    requires_grad: bool
+    memory_format: torch.memory_format
+    copy: int | None  # which of the copies has its values
+
+
+_Copy = tuple[_Window, torch.Tensor]  # host values, and where they go
+
+
 class SharedMemory:
-    """The recording of `tensors`, all views of one storage, with values where `keep` says so."""
+    """The recording of some views of one storage."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], keep: Sequence[bool]) -> None:
-        self.metadata = [_describe(tensor) for tensor in tensors]
-        self._windows = [
-            _Window(m.dtype, m.shape, m.stride, m.storage_offset) for m in self.metadata
+    def __init__(self, device: torch.device, views: list[_View], copies: list[_Copy]) -> None:
+        self._device = device
+        self._views = views
+        self._copies = copies
+        self.metadata = [self._describe(view) for view in views]
+
+    @classmethod
+    def of(cls, tensors: Sequence[tuple[torch.Tensor, bool]]) -> "SharedMemory":
+        """Record each tensor, with its values if its flag says so."""
+        storage = tensors[0][0].untyped_storage()
+        windows = [_Window.of(tensor) for tensor, _ in tensors]
+        has_values = storage.device.type != "meta"
+        kept = {w: None for w, (_, keep) in zip(windows, tensors, strict=True) if keep}
+        copies: list[_Copy] = []
+        copy_of: dict[_Window, int] = {}
+        for run in _overlapping_runs(kept if has_values else ()):
+            for source, served in _cheapest_copies(run, storage):
+                copy_of.update(dict.fromkeys(served, len(copies)))
+                copies.append((source, source.on(storage).to("cpu", copy=True)))
+        views = [
+            _View(w, t.is_conj(), t.is_neg(), t.requires_grad, _format(t), copy_of.get(w))
+            for w, (t, _) in zip(windows, tensors, strict=True)
         ]
-        self._bits = [(tensor.is_conj(), tensor.is_neg()) for tensor in tensors]
-        self._copies: list[tuple[_Window, torch.Tensor]] = []
+        return cls(storage.device, views, copies)
 
-        storage = tensors[0].untyped_storage()
-        if storage.device.type == "meta":
-            return
-        kept = [index for index, wanted in enumerate(keep) if wanted]
-        for run in self._overlapping_runs(kept):
-            for index, values in zip(run, self._copy_run(run, storage), strict=True):
-                set_bits(values, *self._bits[index])
-                self.metadata[index].real_data = values
+    def saved(self) -> tuple[Any, ...]:
+        views = [(tuple(view.window), *view[1:]) for view in self._views]
+        return str(self._device), views, [(tuple(w), values) for w, values in self._copies]
 
-    def _overlapping_runs(self, indices: list[int]) -> Iterator[list[int]]:
-        run: list[int] = []
-        end = 0
-        for index in sorted(indices, key=lambda index: self._windows[index].start):
-            if run and self._windows[index].start >= end:
-                yield run
-                run = []
-            run.append(index)
-            end = max(end, self._windows[index].end)
-        if run:
-            yield run
-
-    def _copy_run(self, run: list[int], storage: torch.UntypedStorage) -> list[torch.Tensor]:
-        """Copy the bytes that the views span, or view by view where that takes less."""
-        windows = [self._windows[index] for index in run]
-        start, end = windows[0].start, max(window.end for window in windows)
-        if end > storage.nbytes():  # set_ would quietly grow the caller's storage
-            raise ValueError(
-                f"cannot keep the values of a tensor of shape {windows[0].shape}: it needs "
-                f"{end} bytes, but its storage has been shrunk to {storage.nbytes()}"
-            )
-        apart = sum(prod(w.unexpanded().shape) * w.dtype.itemsize for w in windows)
-        if apart <= max(end - start, 0):
-            return [self._copy(w.unexpanded(), storage).expand(w.shape) for w in windows]
-
-        start -= start % max(window.dtype.itemsize for window in windows)
-        span = self._copy(_Window(torch.uint8, (end - start,), (1,), start), storage)
-        shifted = [w._replace(offset=(w.start - start) // w.dtype.itemsize) for w in windows]
-        return [window.on(span.untyped_storage()) for window in shifted]
-
-    def _copy(self, window: _Window, storage: torch.UntypedStorage) -> torch.Tensor:
-        values = window.on(storage).to("cpu", copy=True)
-        self._copies.append((window, values))
-        return values
+    @classmethod
+    def load(cls, device: str, views: list[Any], copies: list[Any]) -> "SharedMemory":
+        return cls(
+            torch.device(device),
+            [_View(_Window(*window), *rest) for window, *rest in views],
+            [(_Window(*window), values) for window, values in copies],
+        )
 
     def rebuild(self) -> list[torch.Tensor]:
-        size = max(window.end for window in self._windows)
-        device = self.metadata[0].device
-        storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+        size = max(view.window.end for view in self._views)
+        storage = torch.empty(size, dtype=torch.uint8, device=self._device).untyped_storage()
 
         # Views of unlike dtypes or signs cannot all read as ones. The last write wins, so kept
         # values come before ones, and an earlier tensor before a later one.
-        wants_ones = {
-            (window, neg): None
-            for window, (_, neg), metadata in zip(
-                self._windows, self._bits, self.metadata, strict=True
-            )
-            if metadata.real_data is None and device.type != "meta"
-        }
-        for window, neg in reversed(wants_ones):
-            window.unexpanded().on(storage).fill_(-1 if neg else 1)
+        wants_ones = {(view.window, view.neg): None for view in self._views if view.copy is None}
+        if self._device.type != "meta":
+            for window, neg in reversed(wants_ones):
+                window.unexpanded().on(storage).fill_(-1 if neg else 1)
         for window, values in self._copies:
             window.on(storage).copy_(values)
 
-        tensors = [window.on(storage) for window in self._windows]
-        for tensor, bits, metadata in zip(tensors, self._bits, self.metadata, strict=True):
-            set_bits(tensor, *bits)
-            tensor.requires_grad_(metadata.requires_grad)
+        tensors = [view.window.on(storage) for view in self._views]
+        for tensor, view in zip(tensors, self._views, strict=True):
+            set_bits(tensor, view.conj, view.neg)
+            tensor.requires_grad_(view.requires_grad)
         return tensors
 
+    def _describe(self, view: _View) -> TensorMetadata:
+        dtype, shape, stride, offset = view.window
+        fields = (shape, dtype, self._device, stride, offset, view.requires_grad, torch.strided)
+        return TensorMetadata(*fields, view.memory_format, self._values(view))
 
-def _describe(tensor: torch.Tensor) -> TensorMetadata:
+    def _values(self, view: _View) -> torch.Tensor | None:
+        if view.copy is None:
+            return None
+        window, (source, copied) = view.window, self._copies[view.copy]
+        if source == window.unexpanded():
+            values = copied.expand(window.shape)
+        else:
+            offset = (window.start - source.start) // window.dtype.itemsize
+            values = window._replace(offset=offset).on(copied.untyped_storage())
+        set_bits(values, view.conj, view.neg)
+        return values
+
+
+def _overlapping_runs(windows: Iterable[_Window]) -> Iterator[list[_Window]]:
+    run: list[_Window] = []
+    end = 0
+    for window in sorted(windows, key=lambda window: window.start):
+        if run and window.start >= end:
+            yield run
+            run = []
+        run.append(window)
+        end = max(end, window.end)
+    if run:
+        yield run
+
+
+def _cheapest_copies(
+    run: list[_Window], storage: torch.UntypedStorage
+) -> list[tuple[_Window, list[_Window]]]:
+    """What to copy, for which windows: the bytes that they span, or each apart if that is less."""
+    start, end = run[0].start, max(window.end for window in run)
+    if end > storage.nbytes():  # set_ would quietly grow the caller's storage
+        raise ValueError(
+            f"cannot keep the values of a tensor of shape {run[0].shape}: it needs "
+            f"{end} bytes, but its storage has been shrunk to {storage.nbytes()}"
+        )
+    apart = sum(prod(window.unexpanded().shape) * window.dtype.itemsize for window in run)
+    if apart <= max(end - start, 0):
+        return [(window.unexpanded(), [window]) for window in run]
+    start -= start % max(window.dtype.itemsize for window in run)
+    return [(_Window(torch.uint8, (end - start,), (1,), start), run)]
+
+
+def _format(tensor: torch.Tensor) -> torch.memory_format:
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    matches = (each for each in formats if tensor.is_contiguous(memory_format=each))
-    return TensorMetadata(
-        shape=tuple(tensor.shape),
-        dtype=tensor.dtype,
-        device=tensor.device,
-        stride=tensor.stride(),
-        storage_offset=int(tensor.storage_offset()),
-        requires_grad=tensor.requires_grad,
-        layout=tensor.layout,
-        memory_format=next(matches, torch.contiguous_format),
-    )
+    return next((f for f in formats if tensor.is_contiguous(memory_format=f)), formats[0])

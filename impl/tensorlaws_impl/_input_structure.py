@@ -25,30 +25,23 @@ _BUFFERS = (bytearray, numpy.ndarray)
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, Enum, torch.nn.Module)
 
 
-class Structure:
-    """The containers of some inputs, as they were when this was made."""
-
-    def __init__(self, pickled: bytes, references: list[Any]) -> None:
-        self._pickled = pickled
-        self._references = references
-
-    def fill(self, tensors: Sequence[Any]) -> Any:
-        """New containers, with `tensors` in the places of those that `split` took out."""
-        return _Filler(self._pickled, tensors, self._references).load()
-
-
-def split(inputs: Any) -> tuple[Structure, list[torch.Tensor]]:
-    """The structure of `inputs`, and its distinct tensors in order of first appearance."""
+def split(inputs: Any) -> tuple[bytes, list[Any], list[torch.Tensor]]:
+    """The containers of `inputs`, what they hold by reference, and their distinct tensors."""
     file = io.BytesIO()
     splitter = _Splitter(file)
     try:
         splitter.dump(inputs)
     except RecursionError:
         raise ValueError(
-            "the inputs are nested too deeply: their depth is bounded by Python's recursion limit "
-            f"of {sys.getrecursionlimit()}, and each level of nesting counts two to four times"
+            "the inputs are nested too deeply: the limit is Python's recursion limit, "
+            f"{sys.getrecursionlimit()}, which allows a few hundred levels"
         ) from None
-    return Structure(file.getvalue(), splitter.references), splitter.tensors
+    return file.getvalue(), splitter.references, splitter.tensors
+
+
+def fill(pickled: bytes, references: list[Any], tensors: Sequence[Any]) -> Any:
+    """New containers, with `tensors` in the places of those that `split` took out."""
+    return _Filler(pickled, tensors, references).load()
 
 
 class _Splitter(pickle.Pickler):

@@ -1,4 +1,4 @@
-"""The version of what pickle and torch.save write for this package's tensors.
+"""The version of what pickle and torch.save write for this package's classes.
 
 A change to a saved form raises the number, and keeps the code that reads the older ones.
 impl/tests/saved/ holds a file of each version.
@@ -9,9 +9,9 @@ from typing import Any
 FORMAT = 1
 
 
-def check_format(tensor: object, state: dict[str, Any]) -> None:
+def check_format(loaded: object, state: dict[str, Any]) -> None:
     if state.get("format") != FORMAT:
         raise ValueError(
-            f"this {type(tensor).__name__} was saved in format {state.get('format')!r}, and this "
+            f"this {type(loaded).__name__} was saved in format {state.get('format')!r}, and this "
             f"release of tensorlaws reads format {FORMAT}: upgrade tensorlaws to load it"
         )

@@ -1,5 +1,6 @@
 """What a MetaTensor answers when asked about its device, its gradient or its values."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -54,11 +55,17 @@ def _is_on(kind: str) -> Callable[..., Any]:
     return _from_device(lambda device: device.type == kind)
 
 
+def _is_meta(func: Any, args: Any, kwargs: Any) -> bool:
+    # torch.nn.init asks so as to skip the work, and `trunc_normal_` would go on to read values.
+    callers = (frame.f_globals for frame, _ in traceback.walk_stack(None))
+    return args[0].fake_device == META or any(each is vars(torch.nn.init) for each in callers)
+
+
 def _property(name: str) -> Any:
     return getattr(Tensor, name)
 
 
-_KINDS = ("cpu", "cuda", "meta", "mps", "xpu", "xla", "mtia")
+_KINDS = ("cpu", "cuda", "mps", "xpu", "xla", "mtia")
 _READERS = "item tolist numpy __array__ __bool__ __int__ __float__ __complex__ __index__ __dlpack__"
 
 ATTRIBUTES: dict[Any, Callable[..., Any]] = {
@@ -68,6 +75,7 @@ ATTRIBUTES: dict[Any, Callable[..., Any]] = {
     # The general path would take a plain meta base for a new result.
     _property("_base").__get__: _pass,
     **{_property(f"is_{kind}").__get__: _is_on(kind) for kind in _KINDS},
+    _property("is_meta").__get__: _is_meta,
     Tensor.get_device: _from_device(lambda device: -1 if device.index is None else device.index),
     **{getattr(Tensor, name): _refuse for name in _READERS.split()},
     Tensor.pin_memory: lambda func, args, kwargs: args[0].clone(),

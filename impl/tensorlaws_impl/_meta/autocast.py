@@ -12,24 +12,22 @@ from torch import Tensor
 
 from tensorlaws_impl._meta.devices import CPU, META, device_of
 from tensorlaws_impl._meta.layouts import tensors_in
-from tensorlaws_impl._private.tensors import (
-    first_op_on_hollows,
-    has_autocast_policy,
-    tree_map_only,
-)
+from tensorlaws_impl._private.hollow import first_op, result_dtype
+from tensorlaws_impl._private.tensors import has_autocast_policy, tree_map_only
 
 aten = torch.ops.aten
 
-# Composites whose first op is no cast, but whose result is that of a matrix product.
-_PRODUCTS = """
-    einsum tensordot inner linalg_multi_dot chain_matmul lstm gru rnn_tanh rnn_relu
+# These may have no policy of their own, but call ops that do. They are tried to their end.
+_COMPOSITES = """
+    einsum tensordot inner linalg_multi_dot chain_matmul matrix_power linalg_matrix_power
+    pad nll_loss_nd lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
 """
 
 
 def cast_operands(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The arguments as autocast would pass them on, had they been on their fake device."""
     values = (*args, *kwargs.values())
-    devices = [device_of(tensor) or META for tensor in tensors_in(values)]
+    devices = [_device(tensor) for tensor in tensors_in(values)]
     kind = next((device for device in devices if device != CPU), CPU).type
     if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
         return args, kwargs
@@ -47,24 +45,34 @@ def cast_operands(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 def _dtype_for(func: Any, args: Any, kwargs: Any, kind: str) -> torch.dtype | None:
     name = getattr(func, "__name__", "")
-    if name in _PRODUCTS.split():
-        return torch.get_autocast_dtype(kind)
-    if not _has_policy(name):
-        return None
-    wanted = _first_cast(func, args, kwargs)
-    with torch.autocast(kind, enabled=False):  # some ops start with a cast of their own
-        return None if wanted == _first_cast(func, args, kwargs) else wanted
+    for ask, applies in (
+        (_first_cast, _has_policy(name, kind)),
+        (_result, name in _COMPOSITES.split()),
+    ):
+        if applies and (wanted := ask(func, args, kwargs)) is not None:
+            with torch.autocast(kind, enabled=False):  # some ops cast of their own accord
+                if wanted != ask(func, args, kwargs):
+                    return wanted
+    return None
 
 
 @cache
-def _has_policy(name: str) -> bool:
+def _has_policy(name: str, kind: str) -> bool:
     packet = getattr(aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else []
-    return any(has_autocast_policy(getattr(packet, each)) for each in overloads)
+    return any(has_autocast_policy(getattr(packet, each), kind) for each in overloads)
+
+
+def _device(tensor: Tensor) -> torch.device:
+    return device_of(tensor) or META
+
+
+def _result(func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
+    return result_dtype(func, args, kwargs, _device)
 
 
 def _first_cast(func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
-    op, values = first_op_on_hollows(func, args, kwargs, lambda t: device_of(t) or META)
+    op, values = first_op(func, args, kwargs, _device)
     if op in (aten._softmax.default, aten._log_softmax.default):
         return torch.float32 if values[2] else None  # half_to_float
     return next((value for value in values if isinstance(value, torch.dtype)), None)

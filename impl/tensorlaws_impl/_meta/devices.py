@@ -60,7 +60,9 @@ def result_device(
     for position in _HOST_OPERANDS.get(op.overloadpacket, ()):
         operand = args[position]
         may_be_on_host.update(map(id, operand if isinstance(operand, list | tuple) else [operand]))
-    binding = [t for t in tensors if not (id(t) in may_be_on_host and device_of(t) == CPU)]
+    # Meta counts as the host: where torch's C++ sorts tensors by device, as `clip_grad_norm_` does,
+    # it finds that one, and sends its scalars there.
+    binding = [t for t in tensors if not (id(t) in may_be_on_host and device_of(t) in (CPU, META))]
     first, *others = dict.fromkeys(filter(None, map(device_of, binding))) or [CPU]
     if not others:
         return first

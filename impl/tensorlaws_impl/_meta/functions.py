@@ -16,9 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from tensorlaws_impl._meta.layouts import refusal, tensors_in
 from tensorlaws_impl._meta.miniatures import Miniatures
+from tensorlaws_impl._private.hollow import cpu_flash_attention, cpu_takes_flash_attention
 from tensorlaws_impl._private.tensors import (
-    cpu_flash_attention,
-    cpu_takes_flash_attention,
     ignoring_overrides,
     no_torch_function,
 )

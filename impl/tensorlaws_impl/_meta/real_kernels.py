@@ -13,8 +13,8 @@ from torch import Tensor
 from tensorlaws_impl._meta.devices import CPU, META
 from tensorlaws_impl._meta.layouts import tensors_in
 from tensorlaws_impl._meta.miniatures import Miniatures, empty_in_order
+from tensorlaws_impl._private.hollow import cpu_convolution_format
 from tensorlaws_impl._private.tensors import (
-    cpu_convolution_format,
     schema_of,
     suggest_memory_format,
 )
@@ -119,11 +119,27 @@ def _gradient_of_input(op: Any, grad: Tensor, input: Tensor, *args: Any) -> Tens
     return input.new_empty(input.shape)
 
 
-def _histogram(op: Any, input: Tensor, bins: Tensor | int = 100, **options: Any) -> Any:
+def _count(bins: Tensor | int) -> int:
     count = bins.numel() - 1 if isinstance(bins, Tensor) else bins
     if count < 1 or (isinstance(bins, Tensor) and bins.dim() != 1):
-        raise RuntimeError("torch.histogram: bins must be positive, or a 1-D tensor of edges")
-    return input.new_empty(count), input.new_empty(count + 1)
+        raise RuntimeError("histogram: bins must be positive, or a 1-D tensor of two or more edges")
+    return count
+
+
+def _histogram(op: Any, input: Tensor, bins: Tensor | int = 100, **options: Any) -> Any:
+    return input.new_empty(_count(bins)), input.new_empty(_count(bins) + 1)
+
+
+def _grid_edges(op: Any, input: Tensor, bins: list[int], **options: Any) -> list[Tensor]:
+    return [input.new_empty(size + 1) for size in _grid(op, input, bins).shape]
+
+
+def _grid(op: Any, input: Tensor, bins: list[Any], **options: Any) -> Tensor:
+    if input.dim() < 2 or input.shape[-1] != len(bins):
+        raise RuntimeError(
+            "histogramdd: the input must be a list of points, with bins for each axis"
+        )
+    return input.new_empty([_count(each) for each in bins])
 
 
 _EVERY_DEVICE: dict[Any, Kernel] = {
@@ -135,6 +151,9 @@ _EVERY_DEVICE: dict[Any, Kernel] = {
     aten.convolution.default: _convolution,
     aten.histogram.bin_ct: _histogram,
     aten.histogram.bins_tensor: _histogram,
+    aten._histogramdd_bin_edges.default: _grid_edges,
+    aten._histogramdd_from_bin_cts.default: _grid,
+    aten._histogramdd_from_bin_tensors.default: _grid,
     aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._ctc_loss_backward.default: _gradient_of_input,
