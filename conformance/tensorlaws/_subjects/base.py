@@ -16,7 +16,8 @@ KNOWN_KEY = re.compile(r"(?P<law>[\w.]+)(\[(?P<op>[^\]]+)\])?(@(?P<lane>\w+))?")
 # in so many words that a call is not supported.
 _DECLINES = re.compile(
     r"no implementation found for|multiple dispatch failed|\bunsupported\b(?! operation:)"
-    "|not (yet |currently )?(supported|implemented)|only (.{1,40} )?support|do(es)? ?n[o']t support",
+    "|not (yet |currently )?(supported|implemented)"
+    "|only (.{1,40} )?support|do(es)? ?n[o']t support",
     re.IGNORECASE,
 )
 
