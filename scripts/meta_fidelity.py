@@ -108,6 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=5, help="samples of each OpInfo")
     parser.add_argument("--op", action="append", help="only OpInfos that match this pattern")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth OpInfo")
     parser.add_argument("--verbose", action="store_true", help="show MetaTensor's mismatches")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -115,6 +116,9 @@ def main() -> None:
 
     ops = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
     ops = [op for op in ops if any(fnmatch(op.full_name, each) for each in options.op or "*")]
+    ops = ops[:: options.every]
+    if not ops:
+        parser.error(f"no float32 OpInfo matches {options.op}")
     missed: dict[str, dict[str, set[str]]] = {
         name: {layout: set() for layout in LAYOUTS} for name in CONTENDERS
     }

@@ -69,7 +69,7 @@ class _View(NamedTuple):
     conj: bool
     neg: bool
     requires_grad: bool
-    memory_format: torch.memory_format
+    memory_format: str  # its name in torch, since torch.save cannot write the object
     copy: int | None  # which of the copies has its values
 
 
@@ -138,7 +138,7 @@ class SharedMemory:
     def _describe(self, view: _View) -> TensorMetadata:
         dtype, shape, stride, offset = view.window
         fields = (shape, dtype, self._device, stride, offset, view.requires_grad, torch.strided)
-        return TensorMetadata(*fields, view.memory_format, self._values(view))
+        return TensorMetadata(*fields, getattr(torch, view.memory_format), self._values(view))
 
     def _values(self, view: _View) -> torch.Tensor | None:
         if view.copy is None:
@@ -183,6 +183,7 @@ def _cheapest_copies(
     return [(_Window(torch.uint8, (end - start,), (1,), start), run)]
 
 
-def _format(tensor: torch.Tensor) -> torch.memory_format:
-    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    return next((f for f in formats if tensor.is_contiguous(memory_format=f)), formats[0])
+def _format(tensor: torch.Tensor) -> str:
+    names = ("contiguous_format", "channels_last", "channels_last_3d")
+    fitting = (name for name in names if tensor.is_contiguous(memory_format=getattr(torch, name)))
+    return next(fitting, names[0])

@@ -1,0 +1,115 @@
+"""Whole models built under MetaTensorMode, and MetaTensor beside FakeTensor."""
+
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from tensorlaws_impl import MetaTensor, MetaTensorMode
+
+TRAINING_STEP = """
+import re, torch
+from torch import nn
+from tensorlaws_impl import MetaTensorMode
+
+with MetaTensorMode("cuda"):
+    layers = [nn.TransformerEncoderLayer(4096, 32, 16384, batch_first=True) for _ in range(34)]
+    model = nn.Sequential(nn.Embedding(32000, 4096), *layers, nn.Linear(4096, 32000))
+    optimizer = torch.optim.AdamW(model.parameters())
+    ids = torch.randint(32000, (4, 2048))
+    nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten()).backward()
+    optimizer.step()
+
+moments = [state["exp_avg"] for state in optimizer.state.values()]
+print(sum(each.numel() for each in moments if each.is_cuda))
+# Unlike getrusage, this does not count the parent's memory.
+print(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1])
+"""
+
+
+def python(*args):
+    done = subprocess.run([sys.executable, *args], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_a_7b_training_step_takes_under_1_gib():
+    parameters, peak_kib = map(int, python("-c", TRAINING_STEP).split())
+    assert parameters > 7e9
+    assert peak_kib < 2**20
+
+
+def test_more_opinfos_match_than_with_fake_tensor():
+    script = Path(__file__).parents[2] / "scripts" / "meta_fidelity.py"
+    report = python(script, "--every", "5", "--samples", "3")
+    ours, theirs = (
+        int(re.search(rf"^{name} .* (\d+)$", report, re.MULTILINE)[1])
+        for name in ("MetaTensor", "FakeTensor")
+    )
+    assert ours > theirs, report
+    assert "its own: 0" in report, report
+
+
+def test_new_tensors_go_where_real_ones_would():
+    with MetaTensorMode("cuda:1"):
+        made = [torch.ones(2), torch.arange(2, device="cpu"), torch.tensor([1.0])]
+        made.append(torch.zeros(2, device=made[0].device))
+    assert {type(each) for each in made} == {MetaTensor}
+    assert [str(each.device) for each in made] == ["cuda:1", "cpu", "cuda:1", "cuda:1"]
+    assert type(torch.ones(2)) is torch.Tensor
+
+
+def test_a_real_tensor_can_be_sent_to_an_absent_device():
+    real = torch.ones(2)
+    with MetaTensorMode():
+        assert (type(real.cuda()), real.cuda().is_cuda) == (MetaTensor, True)
+        assert real.half().tolist() == [1, 1]
+
+
+def test_the_mode_nests_ends_on_an_error_and_spares_other_threads():
+    mode = MetaTensorMode("cuda")
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyError), mode, mode:
+        elsewhere = pool.submit(nn.Linear, 1, 1).result()
+        raise KeyError
+    assert type(elsewhere.weight) is type(nn.Linear(1, 1).weight) is nn.Parameter
+
+
+def test_legacy_parameters_are_converted_and_stay_tied():
+    with MetaTensorMode("cuda"):
+        module, weight = nn.Module(), nn.Parameter(torch.Tensor(3, 4))
+        module.first = module.second = weight
+        nn.init.trunc_normal_(module.first)
+    assert module.first is module.second
+    assert isinstance(module.first, MetaTensor) and module.first.is_cuda
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_step_with_checkpointing_and_clipping(reentrant):
+    with MetaTensorMode("cuda"):
+        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2))
+        images = torch.randn(2, 3, 8, 8, requires_grad=True)
+        checkpoint(
+            model, images, use_reentrant=reentrant, preserve_rng_state=False
+        ).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.optim.SGD(model.parameters(), momentum=0.9).step()
+    assert all((p.grad.shape, p.grad.device) == (p.shape, p.device) for p in model.parameters())
+
+
+def test_flops_are_those_of_the_real_model():
+    def flops():
+        with FlopCounterMode(display=False) as counter:
+            nn.Linear(8, 16)(torch.ones(4, 8)).sum().backward()
+        return counter.get_total_flops()
+
+    with MetaTensorMode():
+        counted = flops()
+    assert counted == flops() > 0
