@@ -1,6 +1,8 @@
 """Every task of the project. TORCH_VERSION and TORCH_INDEX_URL choose the torch to install."""
 
+import itertools
 import os
+from typing import Any
 
 import nox
 
@@ -65,3 +67,60 @@ def smollm2(session: nox.Session) -> None:
     """Generate with SmolLM2-135M and train it, offloaded on sim."""
     install(session, ".[transformers]")
     session.run("python", "examples/smollm2.py", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time the working tree with pytest-benchmark. Arguments go to pytest, as in `-- -k hooks`."""
+    install(session, ".[transformers]", "accelerate", "pytest-benchmark")
+    options = ["--benchmark-max-time=0.5", "--benchmark-min-rounds=3", "--benchmark-disable-gc"]
+    options += ["--benchmark-columns=median,iqr,rounds", "--benchmark-name=short"]
+    session.run("pytest", "-q", "asv_benchmarks/tests/bench_times.py", *options, *session.posargs)
+
+
+@nox.session
+def figures(session: nox.Session) -> None:
+    """Measure the figures of docs/benchmarks.md and rewrite it, or print the parts named."""
+    install(session, ".[transformers]", "accelerate", "matplotlib")
+    session.run("python", "-m", "scripts.bench_figures", *session.posargs)
+
+
+def asv(session: nox.Session, command: str, *arguments: str, **options: Any) -> None:
+    """Run asv, which installs torch in .asv/env. BENCH_MACHINE names this machine in results."""
+    session.install("asv>=0.6.5", "virtualenv")
+    name = os.environ.get("BENCH_MACHINE")
+    machine = ["--machine", name] if name else []
+    session.run("asv", "machine", "--yes", *machine, silent=True)
+    if index := os.environ.get("TORCH_INDEX_URL"):
+        session.env["PIP_EXTRA_INDEX_URL"] = index
+    session.run("asv", command, "--show-stderr", *machine, *arguments, **options)
+
+
+@nox.session(name="asv-run")
+def asv_run(session: nox.Session) -> None:
+    """Benchmark commits with asv: the tip of main, or a range as in `-- main~5..main`."""
+    asv(session, "run", *session.posargs)
+
+
+@nox.session(name="asv-continuous")
+def asv_continuous(session: nox.Session) -> None:
+    """Compare `-- BASE HEAD [asv's options]`, by default main and HEAD. Fails if a count rose."""
+    named = list(itertools.takewhile(lambda word: not word.startswith("-"), session.posargs))
+    if len(named) > 2:
+        session.error("give at most two commits, BASE and HEAD, and then asv's options")
+    commits = [*named, *["main", "HEAD"][len(named) :]]
+    hashes = str(session.run("git", "rev-parse", *commits, external=True, silent=True)).split()
+    if len(set(hashes)) == 1:
+        session.error(f"{' and '.join(commits)} are one commit, and asv measures commits only")
+    # asv exits 1 for a slower time, and 2 even if only the base fails. So the gate decides.
+    asv(session, "continuous", *commits, *session.posargs[len(named) :], success_codes=[0, 1, 2])
+    summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    options = ["--summary", summary] if summary else []
+    session.run("python", "scripts/bench_gate.py", *commits, *options)
+
+
+@nox.session(name="asv-publish")
+def asv_publish(session: nox.Session) -> None:
+    """Build the page of all results so far in .asv/html."""
+    session.install("asv>=0.6.5", "virtualenv")
+    session.run("asv", "publish", *session.posargs)
