@@ -61,7 +61,7 @@ class MetaTensor(Labelled):
         with no_torch_function(), no_dispatch():
             return make_subclass(Tensor, self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         fields = f"size={tuple(self.shape)}, dtype={self.dtype}, fake_device='{self.fake_device}'"
         if self.grad_fn is not None:
             fields += f", grad_fn=<{type(self.grad_fn).__name__}>"

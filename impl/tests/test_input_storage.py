@@ -180,6 +180,11 @@ def test_a_freed_storage_is_refused_and_left_alone():
     assert x.untyped_storage().nbytes() == 0
 
 
+def test_a_tensor_with_no_memory_is_refused():
+    with pytest.raises(NotImplementedError, match="no memory"):
+        recorded(torch._efficientzerotensor(2))
+
+
 def test_subclasses_come_back_whole():
     scaled = InferenceParameter.initialize(torch.arange(2.0), scale=torch.tensor(0.25))
     fake = MetaTensor(torch.ones(4)[1:], "cuda")

@@ -117,6 +117,13 @@ def test_a_gradient_goes_back_to_its_device():
     assert x.grad.device == torch.device("cpu")
 
 
+def test_function_transforms():
+    x = m(3, 2, device="cuda")
+    results = [torch.vmap(torch.sum)(x), torch.func.grad(torch.sum)(x)]
+    results.append(torch.func.jvp(torch.sin, (x,), (x,))[1])
+    assert [(each.shape, each.device) for each in results] == [((3,), CUDA), *[((3, 2), CUDA)] * 2]
+
+
 def test_repr():
     assert repr(m(2, device="cuda", requires_grad=True) * 2) == (
         "MetaTensor(..., size=(2,), dtype=torch.float32, fake_device='cuda:0', "

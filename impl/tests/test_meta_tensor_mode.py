@@ -61,9 +61,9 @@ def test_more_opinfos_match_than_with_fake_tensor():
 def test_new_tensors_go_where_real_ones_would():
     with MetaTensorMode("cuda:1"):
         made = [torch.ones(2), torch.arange(2, device="cpu"), torch.tensor([1.0])]
-        made.append(torch.zeros(2, device=made[0].device))
+        made += [torch.zeros(2, device=made[1].device), torch.normal(0, 1, (2,))]
     assert {type(each) for each in made} == {MetaTensor}
-    assert [str(each.device) for each in made] == ["cuda:1", "cpu", "cuda:1", "cuda:1"]
+    assert [str(each.device) for each in made] == ["cuda:1", "cpu", "cuda:1", "cpu", "cuda:1"]
     assert type(torch.ones(2)) is torch.Tensor
 
 
@@ -72,6 +72,13 @@ def test_a_real_tensor_can_be_sent_to_an_absent_device():
     with MetaTensorMode():
         assert (type(real.cuda()), real.cuda().is_cuda) == (MetaTensor, True)
         assert real.half().tolist() == [1, 1]
+
+
+def test_a_real_model_can_be_sent_to_an_absent_device():
+    model = nn.BatchNorm1d(2)
+    with MetaTensorMode():
+        model.cuda()
+    assert all(tensor.is_cuda for tensor in model.state_dict().values())
 
 
 def test_the_mode_nests_ends_on_an_error_and_spares_other_threads():

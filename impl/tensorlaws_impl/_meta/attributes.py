@@ -10,6 +10,7 @@ from torch import Tensor
 from tensorlaws_impl._meta.devices import META, device_of
 from tensorlaws_impl._meta.labels import Labelled, like, move
 from tensorlaws_impl._meta.layouts import refusal
+from tensorlaws_impl._private.tensors import can_share_data
 
 
 def _set_data(func: Any, args: Any, kwargs: Any) -> None:
@@ -72,7 +73,8 @@ ATTRIBUTES: dict[Any, Callable[..., Any]] = {
     # These need nothing, and are asked so often that the general path would show.
     **{_property(name).__get__: _pass for name in ("shape", "dtype", "ndim", "requires_grad")},
     **dict.fromkeys((Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel), _pass),
-    # The general path would take a plain meta base for a new result.
+    # The general path would put a stand-in for a real operand, and adopt a plain meta base.
+    can_share_data: _pass,
     _property("_base").__get__: _pass,
     **{_property(f"is_{kind}").__get__: _is_on(kind) for kind in _KINDS},
     _property("is_meta").__get__: _is_meta,

@@ -58,7 +58,7 @@ def _dtype_for(func: Any, args: Any, kwargs: Any, kind: str) -> torch.dtype | No
 
 @cache
 def _has_policy(name: str, kind: str) -> bool:
-    packet = getattr(aten, name, None)
+    packet: Any = getattr(aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else []
     return any(has_autocast_policy(getattr(packet, each), kind) for each in overloads)
 

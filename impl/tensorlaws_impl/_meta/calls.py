@@ -25,6 +25,7 @@ from tensorlaws_impl._private.tensors import (
     factory_functions,
     ignoring_overrides,
     is_any_autocast_enabled,
+    is_transformed,
     never_compiled,
     no_subclass_torch_function,
 )
@@ -101,7 +102,8 @@ def _adopt(result: Any, operands: list[Tensor]) -> Any:
     """A composite op that makes its result from nothing gives a plain meta tensor."""
     if type(result) is Tensor and result.is_meta and not any(result is t for t in operands):
         devices = [each.fake_device for each in operands if isinstance(each, Labelled)]
-        return move(result, next((d for d in devices if d != CPU), CPU)) if devices else result
+        if devices and not is_transformed(result):
+            return move(result, next((d for d in devices if d != CPU), CPU))
     if isinstance(result, (list, tuple)) and any(type(each) is Tensor for each in result):
         return type(result)([_adopt(each, operands) for each in result])
     return result
@@ -140,7 +142,7 @@ class NewTensors(TorchFunctionMode):
             with no_subclass_torch_function():
                 return MOVES[func](func, args, kwargs)
         named = kwargs.get("device")
-        takes_default = self._device is not None and func in factory_functions()
+        takes_default = self._device is not None and _is_factory(func, args, kwargs)
         if not takes_default and (named is None or not _is_public(func)):
             return func(*args, **kwargs)
 
@@ -151,6 +153,12 @@ class NewTensors(TorchFunctionMode):
             if is_number and (named is None or device == CPU):
                 return func(*args, **kwargs)  # optimizers count their steps in these
             return _create(func, args, kwargs, device)
+
+
+def _is_factory(func: Any, args: Any, kwargs: Any) -> bool:
+    if func is torch.normal:  # only one of its forms is
+        return len(args) > 2 or "size" in kwargs
+    return func in factory_functions()
 
 
 def _is_public(func: Any) -> bool:

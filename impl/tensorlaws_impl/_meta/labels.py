@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws_impl._meta.devices import device_of
+from tensorlaws_impl._meta.devices import META, device_of
 from tensorlaws_impl._meta.layouts import without_data
 from tensorlaws_impl._private.tensors import make_subclass, no_torch_function
 
@@ -13,7 +13,7 @@ from tensorlaws_impl._private.tensors import make_subclass, no_torch_function
 class Labelled(Tensor):
     """MetaTensor's base, by which the modules that it imports can recognise one."""
 
-    fake_device: torch.device
+    fake_device: torch.device = META  # until it is labelled
 
 
 def label(cls: Any, plain: Tensor, device: torch.device, requires_grad: bool = False) -> Any:

@@ -71,5 +71,5 @@ class Miniatures:
 
 def empty_in_order(shape: Sequence[int], like: Tensor) -> Tensor:
     """A dense meta tensor of `shape`, with the dtype and the order of dimensions of `like`."""
-    order = sorted(range(like.dim()), key=lambda dim: (-like.stride(dim), like.shape[dim] == 1))
+    order = sorted(range(like.dim()), key=lambda dim: (-like.stride()[dim], like.shape[dim] == 1))
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=META)

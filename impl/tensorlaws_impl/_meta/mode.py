@@ -48,10 +48,9 @@ def _converting_on_registration(device: torch.device) -> Iterator[None]:
     thread = threading.get_ident()
     converted = WeakTensorKeyDictionary()  # so that ties survive
 
-    def convert(module: nn.Module, name: str, tensor: Tensor | None) -> Tensor | None:
+    def convert(module: nn.Module, name: str, tensor: Any) -> Any:
         if threading.get_ident() != thread or type(tensor) not in (Tensor, nn.Parameter):
             return None
-        assert tensor is not None
         if tensor not in converted:
             made = like(tensor, device if tensor.is_cpu else tensor.device, tensor.requires_grad)
             is_parameter = isinstance(tensor, nn.Parameter)
