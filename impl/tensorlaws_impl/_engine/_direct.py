@@ -13,22 +13,21 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tensorlaws_impl._engine._chunk import Chunk
 from tensorlaws_impl._engine._fetcher import ChunkFetcher
 from tensorlaws_impl._engine._layout import Layout
-from tensorlaws_impl._private.engine import is_plain_eager, make_subclass
+from tensorlaws_impl._private.engine import (
+    is_plain_eager,
+    is_tracing,
+    make_subclass,
+    no_dispatch,
+    no_subclass_torch_function,
+)
 
 if TYPE_CHECKING:
     from tensorlaws_impl._engine._param import HookParam
-
-# These write to no operand unless given `out`, and return no view of one.
-READERS = frozenset(
-    [F.linear, F.conv1d, F.conv2d, F.conv3d, F.layer_norm, F.rms_norm, F.group_norm]
-    + [getattr(on, name) for on in (torch, Tensor) for name in ("addmm", "matmul", "add", "mul")]
-)
 
 
 class Direct:
@@ -50,7 +49,11 @@ class Direct:
                 whole = segment.chunk.buffer().untyped_storage()
                 plain = Layout.of(param).over(whole[segment.start : segment.start + segment.nbytes])
                 param._take_storage(make_subclass(type(param), plain))
-                param.__dict__["_direct"] = self
+                param.__dict__["_direct"] = self, plain
+
+    def note_gradients(self, fetcher: ChunkFetcher) -> None:
+        """Count the room that is set aside for gradients, now that it is in use."""
+        self.stats.peak_resident_bytes = fetcher.store.allocated_bytes + self.reserved
 
     def resume(self, fetcher: ChunkFetcher) -> None:
         """Upload what has changed on the host. Whoever changes it turns `is_on` off first."""
@@ -72,27 +75,27 @@ class Direct:
         with fetcher._exclusive():
             self.is_on = self.trains = False
             for reference in self._params:
-                if (param := reference()) is not None and vars(param).get("_direct") is self:
+                if (param := reference()) is not None and "_direct" in vars(param):
                     param._rebind(param._segment, Layout.of(param))
             fetcher._vacate()
             fetcher._direct = None
 
 
-def may_skip_dispatch(args: Sequence[Any], kwargs: dict[str, Any] | None) -> bool:
-    """Whether all operands have their real bytes, and nothing else wants to see the ops."""
-    if kwargs:
-        if "out" in kwargs:
-            return False
-        args = (*args, *kwargs.values())
-    direct = None
-    for arg in args:
+def call_directly(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+    """The result of a function that only reads, or None if it has to take the general path."""
+    direct, plain, records = None, [], torch.is_grad_enabled()
+    for arg in (*args, *kwargs.values()) if kwargs else args:
         if type(arg) is not Tensor and isinstance(arg, Tensor):
-            direct = arg.__dict__.get("_direct")
-            if direct is None or not direct.is_on:
-                return False
-            if not direct.trains and torch.is_grad_enabled():
-                return False
-    if direct is None or not is_plain_eager():
-        return False
+            direct, arg = arg.__dict__.get("_direct") or (None, None)
+            if direct is None or not direct.is_on or (records and not direct.trains):
+                return None
+        plain.append(arg)
+    if direct is None or is_tracing() or (records and not is_plain_eager()):
+        return None
     direct.stats.hits += 1
-    return True
+    if records:  # autograd has to see the parameters themselves
+        with no_subclass_torch_function(), no_dispatch():
+            return func(*args, **kwargs) if kwargs else func(*args)
+    if kwargs:
+        return func(*plain[: len(args)], **dict(zip(kwargs, plain[len(args) :], strict=True)))
+    return func(*plain)

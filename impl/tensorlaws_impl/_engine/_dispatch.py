@@ -21,12 +21,16 @@ from tensorlaws_impl._private.engine import (
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+_READER = Op("a function that only reads")
+
 
 def run(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     op = describe(func)
     if op.is_composite:
         return decompose(func, args, kwargs)
     if op.is_view or op.needs_no_data:
+        if op.writes:
+            args[0]._leave_fast_path()
         # Torch works out the layout from the tensor's own storage, which has a size but no bytes.
         with no_dispatch():
             result = func(*args, **kwargs)
@@ -38,6 +42,11 @@ def run(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     if op.name in ("cat", "stack") and not _fit_together(args[0]):
         return func(_map(Tensor.clone, args[0], _tensor.ChunkTensor), *args[1:], **kwargs)
     return _compute(func, op, args, kwargs)
+
+
+def run_reader(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """With no graph to record, one of the READERS can run whole, as if it were one op."""
+    return _compute(func, _READER, args, kwargs)
 
 
 def _compute(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
@@ -98,6 +107,7 @@ def _follow_resize(tensor: "_tensor.ChunkTensor", plain: Tensor) -> None:
         segment.fetcher._adopt(storage, segment)
     elif layout.shifted(0 if segment.chunk else -segment.start) == Layout.of(tensor):
         return
+    tensor._leave_fast_path()
     tensor._rebind(segment, layout)
 
 

@@ -24,7 +24,7 @@ _STATE_AFTER = {"f": TensorState.HOLD_AFTER_FWD, "b": TensorState.HOLD_AFTER_BWD
 
 @dataclasses.dataclass
 class Stats:
-    """Live counters. A hit is a use of a chunk that was resident, or already on its way."""
+    """Live counters. A miss is a use of a chunk that had to start a copy, and a hit any other."""
 
     bytes_fetched: int = 0
     bytes_written_back: int = 0
@@ -70,7 +70,7 @@ class ChunkFetcher:
             self._direct.make_room(self, chunks)
         for chunk in chunks:
             self._schedule.use(chunk)
-            if chunk.stale:
+            if chunk.stale and chunk.segments:
                 self.stats.misses += 1
             else:
                 self.stats.hits += 1

@@ -36,12 +36,11 @@ def gradients_of(fetcher: ChunkFetcher, chunk: Chunk, dtype: torch.dtype) -> Chu
 
 @never_compile
 def keep_gradient(param: "HookParam") -> None:
-    direct = param._direct
-    if direct is not None and direct.trains:
-        return
     fetcher, chunk = param._segment.fetcher, param._segment.chunk
     if fetcher is None or chunk is None:
         return
+    if param._direct is not None and param._direct[0].trains:
+        return param._direct[0].note_gradients(fetcher)
     with no_subclass_torch_function(), torch.no_grad():
         grad = param.grad
         if grad is None:

@@ -5,8 +5,16 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from tensorlaws_impl._private.engine import decomposes, schema_of
+
+# Functions that write to no operand unless given `out`, and return no view of one.
+READERS = frozenset(
+    [F.linear, F.conv1d, F.conv2d, F.conv3d, F.layer_norm, F.rms_norm, F.group_norm]
+    + [getattr(on, name) for on in (torch, Tensor) for name in ("addmm", "matmul", "add", "mul")]
+)
 
 _ONE_BY_ONE = ("_foreach_", "_amp_foreach_")
 _FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_")
@@ -23,19 +31,19 @@ _SEES_STORAGE = ("as_strided", "_scatter", "sparse", "nested")
 class Op:
     name: str
     # Positions and names of the arguments that it may write.
-    writes: tuple[tuple[int, str], ...]
+    writes: tuple[tuple[int, str], ...] = ()
     # The position of a `training` flag, without which it writes nothing.
-    writes_if: int | None
+    writes_if: int | None = None
     # It is written in terms of other ops. Such an op arrives whole under inference_mode.
-    is_composite: bool
+    is_composite: bool = False
     # It returns views of its one tensor argument.
-    is_view: bool
+    is_view: bool = False
     # It reads or changes no more than the layout of its one tensor argument.
-    needs_no_data: bool
+    needs_no_data: bool = False
     # It might stray from an operand into its neighbours in the chunk.
-    needs_own_storage: bool
+    needs_own_storage: bool = False
     # It takes lists, and treats each position by itself.
-    is_foreach: bool
+    is_foreach: bool = False
 
 
 @functools.cache

@@ -7,15 +7,21 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from tensorlaws_impl._engine import _dispatch
 from tensorlaws_impl._engine._chunk import Segment
-from tensorlaws_impl._engine._direct import READERS, Direct, may_skip_dispatch
+from tensorlaws_impl._engine._direct import Direct, call_directly
 from tensorlaws_impl._engine._fetcher import ChunkFetcher
 from tensorlaws_impl._engine._gradients import watch_gradient
 from tensorlaws_impl._engine._hooks import Defaults
 from tensorlaws_impl._engine._layout import Layout
+from tensorlaws_impl._engine._ops import READERS
 from tensorlaws_impl._engine._tensor import ChunkTensor, holds_own_data
 from tensorlaws_impl._private import engine as private
-from tensorlaws_impl._private.engine import never_compile, no_dispatch, no_subclass_torch_function
+from tensorlaws_impl._private.engine import (
+    is_plain_eager,
+    never_compile,
+    no_subclass_torch_function,
+)
 
 fused_torch_functions: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -39,7 +45,7 @@ class HookParam(ChunkTensor, nn.Parameter):
 
     fused_torch_functions: ClassVar = fused_torch_functions
 
-    _direct: Direct | None = None
+    _direct: tuple[Direct, Tensor] | None = None  # on the fast path: a plain tensor over its bytes
     _is_watched = False  # its gradients go into chunks
     _is_offloaded = False  # a handle is responsible for it
 
@@ -88,15 +94,18 @@ class HookParam(ChunkTensor, nn.Parameter):
             others = tuple(t for t in types if t is not Tensor and not issubclass(t, ChunkTensor))
             if others:
                 return others[0].__torch_function__(func, others, args, kwargs or {})
+        if Defaults.fused and func in fused_torch_functions:
+            func = fused_torch_functions[func]
+        elif func in READERS and not (kwargs and "out" in kwargs):
+            if (result := call_directly(func, args, kwargs)) is not None:
+                return result
+            if not torch.is_grad_enabled() and is_plain_eager():
+                with no_subclass_torch_function():
+                    return _dispatch.run_reader(func, args, kwargs or {})
+        elif func in _SPLITS:
+            args = (*args[:1], *map(_copied, args[1:]))
+            kwargs = {k: v if k == "input" else _copied(v) for k, v in (kwargs or {}).items()}
         with no_subclass_torch_function():
-            if Defaults.fused and func in fused_torch_functions:
-                func = fused_torch_functions[func]
-            elif func in READERS and may_skip_dispatch(args, kwargs):
-                with no_dispatch():
-                    return func(*args, **kwargs) if kwargs else func(*args)
-            elif func in _SPLITS:
-                args = (*args[:1], *map(_copied, args[1:]))
-                kwargs = {k: v if k == "input" else _copied(v) for k, v in (kwargs or {}).items()}
             return func(*args, **kwargs) if kwargs else func(*args)
 
     @classmethod

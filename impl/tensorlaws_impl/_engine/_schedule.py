@@ -81,6 +81,14 @@ class Schedule:
     def victims(self, after: int = 0) -> Iterator[Chunk]:
         """Resident chunks not needed until `after`: the overdue, then the furthest ahead first."""
         now = self._now
+        # After a change of order, a chunk is not overdue if it follows the cursor's new place.
+        while self._resident and self._resident[0][0] < now and self._cursor >= 0:
+            chunk = self._resident[0][2]
+            ahead = self._last_use.get(chunk, -1) - self._cursor
+            if ahead <= 0:
+                break
+            self.discard(chunk)
+            self.add(chunk, now + ahead)
         overdue = itertools.takewhile(lambda entry: entry[0] < now, self._resident)
         ahead = itertools.takewhile(lambda entry: entry[0] > after, reversed(self._resident))
         return (chunk for _, _, chunk in itertools.chain(overdue, ahead))

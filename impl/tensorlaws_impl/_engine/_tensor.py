@@ -79,34 +79,39 @@ class ChunkTensor(Tensor):
             isinstance(source, ChunkTensor) or holds_own_data(source)
         ):
             raise NotImplementedError("a HookParam takes its data from dense, plain tensors only")
-        layout, segment = Layout.of(source), self._segment
-        if thread.in_fetcher and segment.chunk is None and layout[:3] == Layout.of(self)[:3]:
+        layout, fetcher = Layout.of(source), self._segment.fetcher
+        if thread.in_fetcher and fetcher is None and layout[:3] == Layout.of(self)[:3]:
             # A fetcher has moved the bytes, and the views must follow.
-            segment.loose = source.untyped_storage()
-            segment.start = layout.span()[0] - Layout.of(self).span()[0]
+            self._segment.loose = source.untyped_storage()
+            self._segment.start = layout.span()[0] - Layout.of(self).span()[0]
             return
+        if getattr(source, "_segment", None) is not self._segment:
+            self._before_moving()
+        self._leave_fast_path()
         if isinstance(source, ChunkTensor):
-            if source._segment is not segment:
-                self._before_moving()
-            return self._rebind(source._segment, layout)
-        self._before_moving()
-        fetcher = segment.fetcher
-        if fetcher is None or source.device != fetcher.store.device or source.numel() == 0:
-            return self._rebind(Segment(source.untyped_storage()), layout)
-        # Into a new segment, since views of the old one keep the old values, as in plain torch.
-        own = source.detach().clone()
-        self._rebind(fetcher._adopt(own.untyped_storage()), Layout.of(own))
-        fetcher._sweep()
+            self._rebind(source._segment, layout)
+        elif fetcher is None or source.device != fetcher.store.device or source.numel() == 0:
+            self._rebind(Segment(source.untyped_storage()), layout)
+        else:  # into a new segment, since views of the old one keep the old values
+            own = source.detach().clone()
+            self._rebind(fetcher._adopt(own.untyped_storage()), Layout.of(own))
+        if fetcher is not None:
+            fetcher._sweep()
 
     def _before_moving(self) -> None:
-        fetcher, chunk = self._segment.fetcher, self._segment.chunk
+        chunk = self._segment.chunk
         if chunk is not None and chunk.mover.ranks > 1 and chunk.gradient_dtype is None:
             raise NotImplementedError(
                 "a sharded parameter cannot be cast, moved, resized or given other memory: "
                 "write to it with copy_(), or do this before offload()"
             )
+        fetcher = self._segment.fetcher
         if fetcher is not None and fetcher._direct is not None:
             fetcher._direct.stop(fetcher)
+
+    def _leave_fast_path(self) -> None:
+        if "_direct" in self.__dict__:
+            self._before_moving()
 
     def _rebind(self, segment: Segment, layout: Layout) -> None:
         with torch.inference_mode(self.is_inference()):

@@ -39,7 +39,7 @@ _has_kernel = torch_name("torch._C._dispatch_has_kernel_for_dispatch_key")
 _dispatch_modes = torch_name("torch._C._len_torch_dispatch_stack")
 _transforms_active = torch_name("torch._C._are_functorch_transforms_active")
 _saved_tensor_hooks = torch_name("torch._C._autograd._top_saved_tensors_default_hooks")
-_is_tracing = torch_name("torch._C._is_tracing")
+is_tracing = torch_name("torch._C._is_tracing")
 _make_wrapper = torch_name("torch.Tensor._make_wrapper_subclass")
 _can_share_data = torch_name("torch.ops.aten._has_compatible_shallow_copy_type.default")
 _set_conj = torch_name("torch._C._set_conj")
@@ -81,7 +81,7 @@ def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
 def is_plain_eager() -> bool:
     """Whether nothing watches or transforms ops: no mode, hook, tracer, vmap or forward AD."""
     return forward_ad._current_level < 0 and not (
-        _dispatch_modes() or _transforms_active() or _is_tracing() or _saved_tensor_hooks(True)
+        _dispatch_modes() or _transforms_active() or is_tracing() or _saved_tensor_hooks(True)
     )
 
 

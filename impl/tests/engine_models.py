@@ -1,0 +1,50 @@
+"""Small models for the engine's tests, each beside a plain copy."""
+
+import copy
+
+import torch
+from torch import nn
+
+from tensorlaws_impl import offload
+
+WIDTH = 16
+WEIGHT = WIDTH * WIDTH * 4
+TIGHT, ROOMY = 4 * WEIGHT, 2**20
+
+
+def stack(depth=8, bias=False):
+    torch.manual_seed(0)
+    layers = [nn.Linear(WIDTH, WIDTH, bias=bias) for _ in range(depth)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)
+    return nn.Sequential(*layers)
+
+
+def rows(device):
+    return torch.linspace(-1, 1, 2 * WIDTH).view(2, WIDTH).to(device)
+
+
+def pair(device, budget=TIGHT, model=None, **options):
+    """An offloaded model, a plain copy and the handle."""
+    model = stack() if model is None else model
+    plain = copy.deepcopy(model).to(device)
+    return model, plain, offload(model, device, budget, **options)
+
+
+def loss(model, device):
+    return (model(rows(device)) - 1).square().mean()
+
+
+def step(model, optimizer, device):
+    optimizer.zero_grad()
+    loss(model, device).backward()
+    optimizer.step()
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got, want, check_device=False)
+
+
+def assert_same_weights(model, plain):
+    got, want = ({k: v.cpu().clone() for k, v in m.state_dict().items()} for m in (model, plain))
+    assert_same(got, want)
