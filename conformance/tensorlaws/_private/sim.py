@@ -203,7 +203,11 @@ def repoint(storage: torch.UntypedStorage, address: int, nbytes: int) -> None:
 _has_local = torch_name("torch._C._is_key_in_tls")
 _get_local = torch_name("torch._C._get_obj_in_tls")
 _set_local = torch_name("torch._C._stash_obj_in_tls")
-_remove_local = torch_name("torch._C._remove_obj_from_tls")
+# A value left behind makes its thread ask for the interpreter as it exits. Older releases can
+# only overwrite it.
+_remove_local = getattr(
+    torch_name("torch._C"), "_remove_obj_from_tls", lambda key: _set_local(key, None)
+)
 _current_node = torch_name("torch._C._current_autograd_node")
 backward_id: Callable[[], int] = torch_name("torch._C._current_graph_task_id")
 next_node_number: Callable[[], int] = torch_name("torch._C._autograd._get_sequence_nr")

@@ -120,6 +120,13 @@ def judge(entry, dtype, count, device):
     return agreed, None
 
 
+def is_comparable(entry, dtype):
+    # In half precision, torch chooses this op's accuracy by the name of the device.
+    if dtype.itemsize == 2 and "linear_cross_entropy.chunked" in entry.full_name:
+        return False
+    return dtype in entry.supported_dtypes("cpu") and "jiterator" not in entry.name
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, help="for each entry (default: all)")
@@ -133,8 +140,7 @@ def main():
     if options.watched:
         torch.ones(1).to(device, non_blocking=True)
     for entry in op_db():
-        on_the_cpu = dtype in entry.supported_dtypes("cpu") and "jiterator" not in entry.name
-        if on_the_cpu and fnmatch.fnmatch(entry.full_name, options.op):
+        if is_comparable(entry, dtype) and fnmatch.fnmatch(entry.full_name, options.op):
             agreed, fault = judge(entry, dtype, options.samples, device)
             print(json.dumps({"op": entry.full_name, "agreed": agreed, "fault": fault}), flush=True)
 
