@@ -17,9 +17,14 @@ env:
   TORCH_INDEX_URL: https://download.pytorch.org/whl/cpu
 
 jobs:
-  lint:
+  session:
+    name: nox -s ${{ matrix.session }}
     runs-on: ubuntu-latest
-    timeout-minutes: 15
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [lint, field -- --fast]
     steps:
       - uses: actions/checkout@v6
         with:
@@ -28,7 +33,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: python -m pip install nox
-      - run: nox -s lint
+      - run: nox -s ${{ matrix.session }}
 
   lanes:
     name: Python ${{ matrix.python }}, torch ${{ matrix.torch }}
