@@ -49,7 +49,7 @@ def plan(
                 name, own_target = subject["name"], subject["target"]
                 if homes.setdefault(name, own_target) != own_target:
                     raise UsageError(f"{homes[name]} and {own_target} have the same name")
-                libraries[name] = subject.get("libraries", {})
+                libraries[name] = subject["libraries"]
                 laws = [law for law in wanted if law in subject["laws"]]
                 batch += [Job(own_target, name, law, lane, profile, seed, timeout) for law in laws]
             batches.append(batch)
