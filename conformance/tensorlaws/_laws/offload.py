@@ -1,6 +1,7 @@
 """Laws for offload engines: under a budget that forces eviction, a model acts as a plain one."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from tensorlaws._law import Cases, Check, law
 from tensorlaws._offload import catalog, drawn, templates
 from tensorlaws._offload.judge import Engine, matches_plain, schedule_matches_plain
 from tensorlaws._offload.memory import PADDING, budget_watcher, bytes_held, mib
+from tensorlaws._offload.models import BUDGET, ROOMY
 from tensorlaws._offload.program import Program, each, programs_in
 from tensorlaws._offload.running import require, run_both
 from tensorlaws._offload.scenarios import (
@@ -34,12 +36,26 @@ def offload_law(
     return law(f"offload.{name}", OffloadSubject, cases, **options)
 
 
+def under_budgets(trial: Engine, *programs: Program) -> list[Cases]:
+    """Each program under a tight budget, and then where an engine may take short cuts."""
+    if trial.profile.name != "quick":
+        budgets = [3 * BUDGET, ROOMY]  # the first holds a Net, but not its gradients
+    else:
+        budgets = [ROOMY] if trial.lane == "cpu" else []
+    return [
+        Cases(p.op, [p, *(replace(p, budget=b) for b in budgets if "budget=" not in p.source)])
+        for p in programs
+    ]
+
+
 def written_in(module: ModuleType) -> Callable[[Engine], list[Cases]]:
-    return lambda trial: each(*programs_in(module))
+    return lambda trial: under_budgets(trial, *programs_in(module))
 
 
 def _layers(trial: Engine) -> list[Cases]:
-    return each(*(templates.of_layer(trial.subject, *item) for item in catalog.LAYERS.items()))
+    return under_budgets(
+        trial, *(templates.of_layer(trial.subject, *item) for item in catalog.LAYERS.items())
+    )
 
 
 @offload_law("layers", _layers)
@@ -50,7 +66,7 @@ def layers(trial: Engine, program: Program) -> None:
 
 def _expressions(trial: Engine) -> list[Cases]:
     written = ((op, catalog.using(text)) for op, text in catalog.EXPRESSIONS.items())
-    return each(*(templates.of_layer(trial.subject, *item) for item in written))
+    return under_budgets(trial, *(templates.of_layer(trial.subject, *item) for item in written))
 
 
 @offload_law("expressions", _expressions)
@@ -61,7 +77,9 @@ def expressions(trial: Engine, program: Program) -> None:
 
 def _access(trial: Engine) -> list[Cases]:
     written = catalog.EXPRESSIONS.items()
-    return each(*programs_in(access), *(templates.outside(trial.subject, *w) for w in written))
+    return under_budgets(
+        trial, *programs_in(access), *(templates.outside(trial.subject, *w) for w in written)
+    )
 
 
 @offload_law("access", _access, promise="access")
@@ -78,7 +96,7 @@ def backward_passes(trial: Engine, program: Program) -> None:
 
 def _updates(trial: Engine) -> list[Cases]:
     optimizers = templates.of_optimizers(trial.subject, templates.OPTIMIZERS)
-    return each(*optimizers, *programs_in(updates))
+    return under_budgets(trial, *optimizers, *programs_in(updates))
 
 
 @offload_law("updates", _updates, promise="training")
@@ -102,7 +120,7 @@ def isolated(trial: Engine, program: Program) -> None:
 def _failures(trial: Engine) -> list[Cases]:
     counts = sorted(trial.random("allocations").sample(range(60), 3 * trial.profile.effort))
     exhausted = templates.out_of_memory([0, 1, 2, *counts]) if trial.lane in ACCELERATORS else []
-    return each(*programs_in(recovery), *exhausted)
+    return under_budgets(trial, *programs_in(recovery), *exhausted)
 
 
 @offload_law("recovery", _failures)

@@ -141,6 +141,10 @@ LAYERS = {
     "orthogonal": "shaped(parametrizations.orthogonal(nn.Linear(8, 8)), 4, 8)",
     "legacy_weight_norm": "nn.utils.weight_norm(linear())",
     "legacy_spectral_norm": "nn.utils.spectral_norm(linear())",
+    "shared_storage": (
+        "(lambda whole: Layer(lambda self, x: x * self.a + self.b, "
+        "a=nn.Parameter(whole[:32]), b=nn.Parameter(whole[32:])))(torch.randn(64))"
+    ),
     "keyword_input": _calling("self.inner(input=x)", "linear()"),
     "returns_containers": _passing(
         '{"a": [x, None], "b": (x * 2, "text")}', 'y["a"][0] + y["b"][0]'

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from tensorlaws._offload.catalog import ROW_BY_ROW, SMOOTH
-from tensorlaws._offload.models import BUDGET
+from tensorlaws._offload.models import BUDGET, ROOMY
 from tensorlaws._offload.program import Program
 
 
@@ -56,7 +56,7 @@ _FAILURES = [
 ]
 
 _OPTIMIZERS = ["optimizer_for(model, lr=0.05, momentum=0.5)", "adam_for(model)"]
-_BUDGETS = [BUDGET, BUDGET + 4100, 2 * BUDGET, 100 * BUDGET]
+_BUDGETS = [BUDGET, BUDGET + 4100, 2 * BUDGET, 3 * BUDGET, ROOMY]
 
 
 @st.composite

@@ -5,6 +5,7 @@ from dataclasses import replace
 from tensorlaws._findings import Crash, Finding, Unfit, Wrong
 from tensorlaws._law import Trial
 from tensorlaws._offload import catalog, drawn, templates
+from tensorlaws._offload.models import BUDGET
 from tensorlaws._offload.program import Program
 from tensorlaws._offload.running import run_both
 from tensorlaws._ranks.running import run_both_on_ranks
@@ -29,6 +30,8 @@ def matches_plain(trial: Engine, program: Program) -> None:
         _judge(trial, program)
     except (Wrong, Crash) as fault:
         fault.cause = _basic_fault(trial, program) or fault.cause
+        if program.budget != BUDGET:
+            fault.message = f"with a budget of {program.budget} bytes, {fault.message}"
         raise
 
 
@@ -52,7 +55,7 @@ def schedule_matches_plain(trial: Engine, program: Program) -> None:
 
 def is_faulty(trial: Engine, program: Program) -> bool:
     """Whether a program that explains other faults is wrong or crashes. Each runs once."""
-    key = f"offload on {program.ranks} ranks: {program.source}"
+    key = repr(program)
     if key not in trial.cache:
         try:
             _judge(trial, program)
@@ -70,6 +73,6 @@ def _basic_fault(trial: Engine, program: Program) -> str | None:
     """An engine that fails on a stack of Linear fails everywhere, and that is one fault."""
     trains = "train(" in program.source or ".backward(" in program.source
     for simplest in (INFERENCE, _TRAINING) if trains else (INFERENCE,):
-        if is_faulty(trial, replace(simplest, ranks=program.ranks)):
+        if is_faulty(trial, replace(simplest, ranks=program.ranks, budget=program.budget)):
             return f"{simplest.op} of a stack of Linear{' on ranks' if program.ranks else ''}"
     return None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 WIDTH = 32
 # Six weights of WIDTH by WIDTH: room for any one layer with its gradients, and half of a Net.
 BUDGET = 6 * WIDTH * WIDTH * 4
+ROOMY = 2**20  # a budget that holds a whole Net and its gradients
 
 
 def stack(depth: int, width: int = WIDTH) -> nn.Sequential:

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TypeVar
 
 from tensorlaws._law import Cases
+from tensorlaws._offload.models import BUDGET
 
 _GUIDE = """\
 # The program runs twice, and what it passes to see() must agree. In one run manage(module) is
@@ -27,6 +28,7 @@ class Program:
     op: str | None = None
     ranks: int = 0  # the processes that run it; 0 runs it in this one
     earlier: "Program | None" = None  # runs first, and saves what this one loads
+    budget: int = BUDGET  # where manage() is given none
 
     def definition(self) -> str:
         guide = _GUIDE + (_RANKS_GUIDE if self.ranks else "")
@@ -35,6 +37,8 @@ class Program:
     def _literal(self) -> str:
         text = self.source.strip().replace("\\", "\\\\").replace('"""', r"\"\"\"")
         options = f"needs={self.needs}, op={self.op!r}"
+        if self.budget != BUDGET:
+            options += f", budget={self.budget}"
         if self.ranks:
             options += f", ranks={self.ranks}"
         if self.earlier is not None:

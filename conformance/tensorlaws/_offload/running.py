@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
@@ -26,6 +27,7 @@ _NAMES = {
     "ThreadPoolExecutor": ThreadPoolExecutor,
     "checkpoint": checkpoint,
     "copy": copy,
+    "forward_ad": forward_ad,
     "parametrizations": parametrizations,
     "prune": prune,
     "__name__": "program",
@@ -43,6 +45,7 @@ def run(
     """
     source = program.source.strip()
     Stage.current, stage.lines = stage, source.splitlines()
+    stage.budget = program.budget
     torch.manual_seed(stage.seed)
     stage.inputs.manual_seed(stage.seed)
     names: dict[str, Any] = dict(_NAMES)

@@ -27,7 +27,7 @@ class Stage:
     rank: int = 0
     size: int = 1
     folder: Path | None = None  # for checkpoints
-    budget: int = 0  # the last that the program gave
+    budget: int = 0  # the program's own, until it gives manage() another
     models: WeakSet[torch.nn.Module] = field(default_factory=WeakSet)
     seen: list[Seen] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)

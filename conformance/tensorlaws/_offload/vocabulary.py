@@ -10,18 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from tensorlaws._lanes import failing_allocation
-from tensorlaws._offload.models import BUDGET, WIDTH, Net
+from tensorlaws._offload.models import WIDTH, Net
 from tensorlaws._offload.stage import PLAIN, PLANNED_DEATH, Stage, is_race
 from tensorlaws._offload.values import Seen, snapshot
 
-ROOMY = 2**20  # a budget for ops that read every parameter at once
 
-
-def manage(module: nn.Module, budget: int = BUDGET) -> Any:
+def manage(module: nn.Module, budget: int | None = None) -> Any:
     """Hand a module to the engine."""
     stage = Stage.current
-    stage.budget = budget
-    managed = stage.subject.manage(module, stage.device, budget)
+    stage.budget = budget or stage.budget
+    managed = stage.subject.manage(module, stage.device, stage.budget)
     stage.models.add(managed)
     torch.manual_seed(stage.seed + 1)  # an engine may draw random numbers as it starts
     return managed

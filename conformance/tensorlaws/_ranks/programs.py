@@ -6,27 +6,49 @@ from tensorlaws._offload.scenarios import access, backward, isolation, recovery,
 from tensorlaws._settings import Profile
 from tensorlaws._subjects.offload import OffloadSubject
 
-# The layers of the quick profile: those whose parameters are hard to split or to reduce.
-_QUICK_LAYERS = (
-    *("Linear", "LayerNorm", "Embedding", "MultiheadAttention", "called_twice", "tied", "frozen"),
-    *("unused", "odd_sizes", "scalar", "empty", "transposed", "float64", "integer", "buffer"),
-    *("checkpoint", "reentrant_checkpoint"),
-)
-
 # Scenarios that see nothing that depends on which rows a rank has, with their laws' promises.
 _SCENARIOS = (
     (
         backward,
         ("training",),
-        "two_backward_passes two_forward_passes retain_graph inference_before_backward "
-        "output_not_used freeze_later thaw_later frozen_under_checkpoint",
+        "two_backward_passes two_forward_passes output_fed_back retain_graph "
+        "inference_before_backward output_changed_in_place output_not_used freeze_later "
+        "thaw_later frozen_under_checkpoint frozen_under_reentrant_checkpoint module_hooks "
+        "bfloat16_weights tied_far_apart",
     ),
-    (updates, ("training",), "clip_norm clip_value zero_grad assign_gradient update_by_hand"),
-    (saving, ("state_dict",), "load_changed load_part tied_weights keep_best resume"),
-    (access, ("access",), "view_outlives_eviction write_through_view init penalty_in_loss"),
-    (recovery, (), "bad_input error_in_forward error_in_backward"),
-    (isolation, (), "two_models two_models_in_one_graph"),
+    (
+        updates,
+        ("training",),
+        "clip_norm clip_value zero_grad gradient_kept assign_gradient update_by_hand "
+        "step_in_backward scheduler parameter_groups group_added_later foreach fused grad_scaler",
+    ),
+    (
+        saving,
+        ("state_dict",),
+        "load_changed load_from_another load_part load_wrong_shape tied_weights "
+        "held_while_running after_step keep_best resume",
+    ),
+    (
+        access,
+        ("access",),
+        "view_outlives_eviction view_sees_write write_through_view init write_setitem write_data "
+        "copy_between_parameters view_sees_step penalty_in_loss tensor_hook",
+    ),
+    (
+        recovery,
+        (),
+        "bad_input op_raises error_in_forward error_while_accumulating error_in_backward",
+    ),
+    (isolation, (), "two_models one_model_dropped two_models_in_one_graph"),
 )
+
+# Collectives are slow, so the quick profile keeps to what is hard to split or to reduce.
+_QUICK = """
+own_inputs Linear Embedding tied frozen unused odd_sizes scalar transposed float64 buffer
+reentrant_checkpoint AdamW stock_AdamW two_backward_passes two_forward_passes thaw_later
+frozen_under_checkpoint clip_norm assign_gradient load_part resume write_through_view init
+penalty_in_loss error_in_backward two_models_in_one_graph
+"""
 
 _OWN_INPUTS = """
 model = manage(Net(linear()))
@@ -36,17 +58,16 @@ with torch.no_grad():
 
 
 def data_parallel(subject: OffloadSubject, profile: Profile) -> list[Program]:
-    layers = _QUICK_LAYERS if profile.name == "quick" else catalog.ROW_BY_ROW
     programs = [Program(_OWN_INPUTS, op="own_inputs")]
-    programs += [templates.of_layer(subject, name, catalog.LAYERS[name]) for name in layers]
-    programs += templates.of_optimizers(subject, ["AdamW", "Adafactor"])
+    programs += [templates.of_layer(subject, *layer) for layer in catalog.ROW_BY_ROW.items()]
+    programs += templates.of_optimizers(subject, templates.OPTIMIZERS)
     for module, promises, names in _SCENARIOS:
         written = {program.op: program for program in programs_in(module)}
         programs += [
             Program(written[name].source, promises + written[name].needs, name)
             for name in names.split()
         ]
-    return programs
+    return [p for p in programs if profile.name != "quick" or p.op in _QUICK.split()]
 
 
 # Tied, frozen and odd-sized parameters, and a buffer that changes.

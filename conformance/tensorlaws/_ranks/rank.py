@@ -1,10 +1,12 @@
 """The process of one rank. It runs the programs that its team sends, until it is killed."""
 
+import contextlib
 import faulthandler
 import gc
 import multiprocessing
 import os
 import re
+import sys
 import threading
 import warnings
 from dataclasses import dataclass, field
@@ -52,6 +54,7 @@ class Ending:
 
 def serve(team: Connection, lane: str, rank: int, size: int, folder: Path, timeout: float) -> None:
     """Answer each request with the text of each line as it starts, and then an ``Ending``."""
+    _share_cores()
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     gc.freeze()  # a collection would copy every page that is shared with the fork server
     faulthandler.enable()
@@ -71,6 +74,13 @@ def serve(team: Connection, lane: str, rank: int, size: int, folder: Path, timeo
     except UsageError as error:
         team.send(error)
         threading.Event().wait()  # leaving now would give the others errors that hide this one
+
+
+def _share_cores() -> None:
+    """gloo's thread spins when it has pre-empted the holder of its lock. Batch threads do not."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # some sandboxes forbid it, which only costs time
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _leave_with_parent() -> None:

@@ -99,6 +99,14 @@ def python_values() -> None:
     see([float(bias[3].detach()), bool(bias[3] > 0), torch.equal(bias, bias)])
 
 
+def printing() -> None:
+    model = manage(Net(linear()))
+    bias = layers(model)[0].bias
+    nn.init.constant_(bias, 0.375)
+    infer(model)
+    see(["0.375" in repr(bias), f"{bias[0]:.2f}"])
+
+
 def init() -> None:
     model = manage(Net(linear()))
     infer(model)

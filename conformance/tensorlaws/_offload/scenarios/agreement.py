@@ -3,10 +3,9 @@
 import torch
 from torch import nn
 
-from tensorlaws._offload.models import Net, linear
+from tensorlaws._offload.models import ROOMY, Net, linear
 from tensorlaws._offload.program import needs
 from tensorlaws._offload.vocabulary import (
-    ROOMY,
     adam_for,
     batch,
     device,

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from tensorlaws._offload.models import (
@@ -206,3 +207,15 @@ def tied_far_apart() -> None:
     see(layers(model)[0].weight is layers(model)[2].weight)
     train(model, optimizer_for(model, lr=0.1), steps=2)
     see(weights(model))
+
+
+def func_transforms() -> None:
+    model = manage(Net(linear()))
+    see(torch.func.vmap(model)(batch()))
+    see(torch.func.grad(lambda x: loss(model(x)))(batch()))
+
+
+def forward_mode() -> None:
+    model = manage(Net(linear()))
+    with forward_ad.dual_level():
+        see(forward_ad.unpack_dual(model(forward_ad.make_dual(batch(), batch()))).tangent)

@@ -2,6 +2,7 @@
 
 import copy
 
+import torch
 from torch import nn
 
 from tensorlaws._offload.models import (
@@ -85,6 +86,20 @@ def held_while_running() -> None:
     see(held)
 
 
+def load_by_assignment() -> None:
+    model = manage(Net(linear()))
+    infer(model)
+    changed = {name: value * 0.9 for name, value in model.state_dict().items()}
+    model.load_state_dict({k: v.to(device()) for k, v in changed.items()}, assign=True)
+    see([infer(model), infer(model)])
+
+
+def whole_model() -> None:
+    model = manage(Net(linear()))
+    infer(model)
+    see([infer(through_file(model, weights_only=False)), infer(model)])
+
+
 @needs("training")
 def after_step() -> None:
     model = manage(Net(linear()))
@@ -113,3 +128,17 @@ def resume() -> None:
     optimizer.load_state_dict(saved[1])
     train(model, optimizer, steps=2)
     see(weights(model))
+
+
+@needs("training")
+def resume_without_engine() -> None:
+    model = manage(Net(linear()))
+    optimizer = adam_for(model)
+    train(model, optimizer, steps=2)
+    saved = through_file([state(model), optimizer.state_dict()])
+    plain = Net(linear()).to(device())
+    plain.load_state_dict(saved[0])
+    stock = torch.optim.AdamW(plain.parameters())
+    stock.load_state_dict(saved[1])
+    train(plain, stock)
+    see(weights(plain))

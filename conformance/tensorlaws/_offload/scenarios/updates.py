@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from tensorlaws._offload.models import (
+    ROOMY,
     Net,
     linear,
 )
 from tensorlaws._offload.vocabulary import (
-    ROOMY,
     batch,
     device,
     gradients,
@@ -128,6 +128,39 @@ def parameter_groups() -> None:
     groups = [{"params": [layer.weight], "weight_decay": 0.5}, {"params": [layer.bias], "lr": 1.0}]
     train(model, torch.optim.SGD(groups, lr=0.1), steps=2)
     see(weights(model))
+
+
+def group_added_later() -> None:
+    model = manage(Net(linear()))
+    [layer] = layers(model)
+    optimizer = torch.optim.SGD([layer.bias], lr=0.1, momentum=0.5)
+    train(model, optimizer)
+    optimizer.add_param_group({"params": [layer.weight], "lr": 0.3})
+    train(model, optimizer)
+    see(weights(model))
+
+
+def lbfgs() -> None:
+    model, x = manage(Net(linear()), budget=ROOMY), batch()
+    optimizer = optimizer_for(model, torch.optim.LBFGS, lr=0.1, max_iter=2)
+
+    def evaluate() -> Any:
+        optimizer.zero_grad()
+        value = loss(model(x))
+        value.backward()
+        return value
+
+    optimizer.step(evaluate)
+    see(weights(model), tolerance=1e-3)  # it divides by differences of gradients
+
+
+def moving_average() -> None:
+    model = manage(Net(linear()), budget=ROOMY)
+    optimizer, average = optimizer_for(model, lr=0.1), torch.optim.swa_utils.AveragedModel(model)
+    for _ in range(2):
+        train(model, optimizer)
+        average.update_parameters(model)
+    see([infer(average), infer(model)])
 
 
 def foreach() -> None:
