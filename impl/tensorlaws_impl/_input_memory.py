@@ -176,8 +176,7 @@ def _cheapest_copies(
             f"cannot keep the values of a tensor of shape {run[0].shape}: it needs "
             f"{end} bytes, but its storage has been shrunk to {storage.nbytes()}"
         )
-    if end and not storage.data_ptr():
-        raise NotImplementedError("InputStorage cannot keep the values of a tensor with no memory")
+    storage.data_ptr()  # raises for a tensor that has no memory, which a copy would crash on
     apart = sum(prod(window.unexpanded().shape) * window.dtype.itemsize for window in run)
     if apart <= max(end - start, 0):
         return [(window.unexpanded(), [window]) for window in run]

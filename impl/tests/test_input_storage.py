@@ -181,7 +181,7 @@ def test_a_freed_storage_is_refused_and_left_alone():
 
 
 def test_a_tensor_with_no_memory_is_refused():
-    with pytest.raises(NotImplementedError, match="no memory"):
+    with pytest.raises(RuntimeError, match="invalid python storage"):
         recorded(torch._efficientzerotensor(2))
 
 
