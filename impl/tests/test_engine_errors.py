@@ -125,8 +125,8 @@ def interrupted(work, at):
         is_finalizer = frame.f_code.co_name in ("__del__", "_note_departure")  # Python ignores it
         if Path(frame.f_code.co_filename).parent.name != "_engine" or is_finalizer:
             return None
-        # An interrupt never arrives between the body of a `with` and the call of its __exit__.
-        if event == "line" and next(lines) >= at and not is_with(frame):
+        # Python looks for no interrupt on the way into or out of a `with` or a `try`.
+        if event == "line" and next(lines) >= at and not is_seam(frame):
             raise KeyboardInterrupt  # which also ends the tracing
         return trace
 
@@ -142,9 +142,9 @@ def interrupted(work, at):
     return False
 
 
-def is_with(frame):
+def is_seam(frame):
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    return line.lstrip().startswith("with ")
+    return line.lstrip().startswith(("with ", "try:"))
 
 
 @pytest.mark.parametrize("budget", [2 * WEIGHT, ROOMY])

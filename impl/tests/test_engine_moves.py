@@ -30,7 +30,7 @@ def buffers(handle):
 def test_a_cycle_of_24_with_room_for_12(device, planned):
     x = rows(device)
     inputs = x if planned else None
-    model, _, handle = pair(device, 12 * WEIGHT, stack(24), example_inputs=inputs)
+    model, _, handle = pair(device, 12 * WEIGHT, stack(24).eval(), example_inputs=inputs)
     moved(handle, lambda: model(x))
     pool = buffers(handle)
     for _ in range(14):

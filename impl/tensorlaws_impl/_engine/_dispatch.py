@@ -62,17 +62,16 @@ def _compute(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
     plain: dict[int, Tensor] = {}
 
     def work() -> Any:
+        # An op that might stray from its operand works on a copy of the segment.
         for tensor in tensors:
             segment = tensor._segment
-            is_misaligned = segment.start % tensor.element_size() != 0
-            if segment.chunk is not None and (op.needs_own_storage or is_misaligned):
+            may_grow = op.may_resize and any(tensor is each for each in written)
+            if segment.chunk and (may_grow or op.sees_storage or segment.start % tensor.itemsize):
                 copies[segment] = segment.device_bytes().clone().untyped_storage()
         for tensor in tensors:
             layout, segment = Layout.of(tensor), tensor._segment
-            is_copied = segment in copies
-            plain[id(tensor)] = (
-                layout.over(copies[segment]) if is_copied else segment.on_device(layout)
-            )
+            copy = copies.get(segment)
+            plain[id(tensor)] = segment.on_device(layout) if copy is None else layout.over(copy)
         for tensor in written:
             if tensor._segment.chunk is not None:
                 tensor._segment.chunk.dirty = True
@@ -94,7 +93,7 @@ def _compute(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         return result.clone() if is_view else result
 
     result = with_fetched(tensors, work)
-    if op.needs_own_storage:
+    if op.may_resize:
         for tensor in written:
             _follow_resize(tensor, plain[id(tensor)])
     return result

@@ -40,8 +40,9 @@ class Op:
     is_view: bool = False
     # It reads or changes no more than the layout of its one tensor argument.
     needs_no_data: bool = False
-    # It might stray from an operand into its neighbours in the chunk.
-    needs_own_storage: bool = False
+    # In these two cases it might stray from an operand into its neighbours in the chunk.
+    may_resize: bool = False
+    sees_storage: bool = False
     # It takes lists, and treats each position by itself.
     is_foreach: bool = False
 
@@ -65,6 +66,7 @@ def describe(func: Any) -> Op:
         is_composite=decomposes(func),
         is_view=one_tensor and ((aliases and not declared) or name in _UNDECLARED_VIEWS),
         needs_no_data=one_tensor and (changes_layout or name in _LIKE + _NEW),
-        needs_own_storage=resizes or any(part in name for part in _SEES_STORAGE),
+        may_resize=resizes,
+        sees_storage=any(part in name for part in _SEES_STORAGE),
         is_foreach=name.startswith(_ONE_BY_ONE) or name in _FUSED_STEPS,
     )
