@@ -72,7 +72,7 @@ def replay(target: str, law_id: str, lane: str, case: Any, seed: int = 0) -> Non
     finding = attempt(all_laws()[law_id], trial, case)
     if finding is not None and finding.__cause__ is not None:
         traceback.print_exception(finding.__cause__)
-    print("PASS" if finding is None else f"{finding.verdict.upper()}: {finding.message}")
+    print("PASS" if finding is None else printable(f"{finding.verdict.upper()}: {finding.message}"))
     op = getattr(case, "op", None)
     required = isinstance(finding, Refused) and op is not None and op in trial.subject.requires
     sys.exit(1 if required or isinstance(finding, Wrong | Crash) else 0)
