@@ -1,6 +1,7 @@
 """Moving chunks between the host and the device."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,12 @@ def _filled(nbytes: int) -> Tensor:
     return torch.ones(nbytes // 4)
 
 
+def _use(device: torch.device, writes: bool) -> Callable[[Tensor], object]:
+    """The least op that needs a chunk on the device. It allocates nothing."""
+    other = torch.ones(1, device=device)
+    return (lambda element: element.add_(other)) if writes else other.add_
+
+
 def _visits(
     device: torch.device, chunks: int, size: int, room: int, writes: bool
 ) -> tuple[Step, Any]:
@@ -25,15 +32,11 @@ def _visits(
     offload = reference("offload")
     model = nn.ParameterList(nn.Parameter(_filled(size), False) for _ in range(chunks))
     handle = offload(model, device, room * size, chunk_size=size)
-    corners = [parameter[:1] for parameter in model]
-    one, total = torch.ones(1, device=device), torch.zeros(1, device=device)
+    elements, use = [parameter[:1] for parameter in model], _use(device, writes)
 
     def step() -> None:
-        for corner in corners:
-            if writes:
-                corner.add_(one)
-            else:
-                total.add_(corner)
+        for element in elements:
+            use(element)
 
     return step, handle.stats
 
@@ -71,10 +74,12 @@ class Moves(Timed):
         if self.device.type == "cuda":
             homes = [home.pin_memory() for home in homes]
         buffer = torch.empty_like(homes[0], device=self.device)
+        element, use = buffer[:1], _use(self.device, writes)
 
         def step() -> None:
             for home in homes:
                 buffer.copy_(home, non_blocking=True)
+                use(element)
                 if writes:
                     home.copy_(buffer, non_blocking=True)
 

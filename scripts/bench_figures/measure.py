@@ -6,8 +6,9 @@ import gc
 import math
 import multiprocessing
 import statistics
+import time
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -41,11 +42,14 @@ class Times(dict[Any, list[float]]):
         return f"{median:.0f} ms" if median >= 100 else f"{median:.3g} ms"
 
 
-def in_turns(kind: type[Workload], *shared: Any, rounds: int) -> Times:
+def in_turns(
+    kind: type[Workload], *shared: Any, rounds: int, clock: Callable[[], float] = time.process_time
+) -> Times:
     """Time the cases that differ in their last parameter, each once in every round.
 
     A slow spell of the machine then hits both sides of a ratio. The order rotates, so that no case
-    always inherits the caches of the same other one.
+    always inherits the caches of the same other one. The default clock stops while other processes
+    have the core.
     """
     gc.collect()  # the models of the last part
     timers = {}
@@ -56,7 +60,7 @@ def in_turns(kind: type[Workload], *shared: Any, rounds: int) -> Times:
         except NotImplementedError as error:
             print(f"{kind.__name__} {shared} leaves out {last}: {error}")
             continue
-        timer = timeit.Timer(workload.run)
+        timer = timeit.Timer(workload.run, timer=clock)
         timers[last] = timer, math.ceil(SHORTEST_SAMPLE / timer.timeit(1))
     order, times = list(timers), Times({last: [] for last in timers})
     for _ in range(rounds):

@@ -1,6 +1,7 @@
 """Each part measures one kind of workload, and adds its rows to the page's tables."""
 
 import dataclasses
+import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -123,7 +124,8 @@ def growing(figures: Figures) -> None:
 
 def sharded(figures: Figures) -> None:
     for weights in ranks.Time.params[1]:
-        ratio = (times := in_turns(ranks.Time, weights, rounds=30)).ratio("offload", "FSDP2")
+        times = in_turns(ranks.Time, weights, rounds=30, clock=time.perf_counter)
+        ratio = times.ratio("offload", "FSDP2")
         ours, theirs = (counts(ranks.Traffic, "cpu", weights, s) for s in ("offload", "FSDP2"))
         figures.add(
             "ranks",
