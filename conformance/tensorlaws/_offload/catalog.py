@@ -94,8 +94,8 @@ ROW_BY_ROW = {
     "called_twice": _calling("self.inner(self.inner(x).tanh())", "linear()"),
     "tied": _calling("self.inner[1](self.inner[0](x).tanh())", "tied(linear(), linear())"),
     "tied_embedding": _calling(
-        "self.inner[1](x + self.inner[0](tokens(x)).mean(1))",
-        "tied(nn.Embedding(32, 32), linear())",
+        "self.inner[0](x + self.inner[1](tokens(x)).mean(1))",
+        "tied(linear(), nn.Embedding(32, 32))",
     ),
     "frozen": "linear().requires_grad_(False)",
     "unused": "Layer(lambda self, x: self.used(x), used=linear(), unused=nn.Linear(3, 5))",
