@@ -13,9 +13,10 @@ from tensorlaws._settings import UsageError
 KNOWN_KEY = re.compile(r"(?P<law>[\w.]+)(\[(?P<op>[^\]]+)\])?(@(?P<lane>\w+))?")
 
 # What torch and Python raise when every override answers NotImplemented, and how a message says
-# in so many words that a call is not supported.
+# in so many words that a call is not supported. torch's "unsupported operation:" is about memory
+# that overlaps, and its "unsupported global" about a file that will not load.
 _DECLINES = re.compile(
-    r"no implementation found for|multiple dispatch failed|\bunsupported\b(?! operation:)"
+    r"no implementation found for|multiple dispatch failed|\bunsupported\b(?! operation:| global)"
     "|not (yet |currently )?(supported|implemented)"
     "|only (.{1,40} )?support|do(es)? ?n[o']t support",
     re.IGNORECASE,

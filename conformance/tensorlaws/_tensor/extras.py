@@ -22,12 +22,14 @@ def check_state(
         if new.device != (home := device if follows else old.device) and (follows or exactly):
             raise Wrong(f"has its {name} on {new.device}; it belongs on {home}", "state strays")
         if new.shape != old.shape:
-            raise Wrong(f"has its {name} in shape {tuple(new.shape)}; it was {tuple(old.shape)}")
+            raise Wrong(
+                f"has its {name} in shape {tuple(new.shape)}; it should be {tuple(old.shape)}"
+            )
         if exactly and new.dtype != old.dtype:
-            raise Wrong(f"has its {name} as {new.dtype}; it was {old.dtype}", "state is cast")
+            raise Wrong(f"has its {name} as {new.dtype}; it should be {old.dtype}", "state is cast")
         if not (new.is_meta or old.is_meta):
             new, old = snapshot(new).cpu(), old.cpu()
             tolerance = 0 if new.dtype == old.dtype else TOLERANCES.get(new.dtype, 0)
             if mismatches(new, old, tolerance).any():
                 cause = None if new.dtype == old.dtype else "state is cast"
-                raise Wrong(f"has {name} {excerpt(new)}; it was {excerpt(old)}", cause)
+                raise Wrong(f"has {name} {excerpt(new)}; it should be {excerpt(old)}", cause)

@@ -124,6 +124,11 @@ class SavesAFunction(Scaled):
         return copy.copy, (self.core,)
 
 
+@mutant("lifecycle.save", "safe_globals", verdict="crash")
+class NeverRegistered(Scaled):
+    """Nothing adds it to torch's safe globals."""
+
+
 @mutant("lifecycle.state_dict", "copy")
 class KeepsItsOldScale(Scaled):
     def take_scale(self, source):
