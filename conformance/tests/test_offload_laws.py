@@ -8,10 +8,12 @@ import torch
 from mutants.offload_mutants import streaming
 from offload_control import on_device
 from tensorlaws import OffloadSubject
-from tensorlaws._law import all_laws
+from tensorlaws._law import Trial, all_laws
+from tensorlaws._offload.program import Program
 from tensorlaws._offload.values import difference, snapshot
+from tensorlaws._run.search import attempt
 from tensorlaws._run.supervisor import Job, supervisor
-from tensorlaws._settings import UsageError
+from tensorlaws._settings import PROFILES, UsageError
 
 
 def keep(module, device, budget):
@@ -84,6 +86,27 @@ def test_an_engine_that_fails_everywhere_has_one_cause():
     assert {result.cause for result in results if result.fails} == {
         "inference of a stack of Linear"
     }
+
+
+@pytest.mark.parametrize(
+    ("change", "magnified", "verdict"),
+    [
+        (lambda x: x * (1 + 2e-7), True, "not_exercised"),
+        (lambda x: x * (1 + 3e-4), False, "wrong"),
+        (lambda x: x * 2, True, "wrong"),
+    ],
+)
+def test_only_rounding_that_a_drawn_model_magnifies_is_excused(change, magnified, verdict):
+    def manage(module, device, budget):
+        module.register_forward_pre_hook(lambda module, inputs: change(inputs[0]))
+        return module
+
+    subject = OffloadSubject(name="engine", manage=manage)
+    trial = Trial(subject, "", "cpu", torch.device("cpu"), PROFILES["quick"], seed=0)
+    layer = "Layer(lambda self, x: (x * 500).sin())" if magnified else "nn.Identity()"
+    program = Program(f"see(infer(manage({layer})))")
+    with torch.random.fork_rng():
+        assert attempt(all_laws()["offload.schedules"], trial, program).verdict == verdict
 
 
 def test_a_waiver_covers_only_the_cases_that_need_it():

@@ -150,6 +150,25 @@ def test_bad_input():
         MetaTensor(torch.eye(2).to_sparse())
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.linalg.svd(x[0, 0, :0]),
+        lambda x: [torch.nonzero_static(x, size=3)],
+        lambda x: [F.one_hot(x.long(), 3)],
+        lambda x: [F.nll_loss(x, x[:, 0].long(), reduction="none")],
+        lambda x: torch.native_layer_norm(x.half(), (2,), None, None, 0.1),
+    ],
+    ids=["svd", "nonzero_static", "one_hot", "nll_loss", "layer_norm"],
+)
+def test_layouts_that_plain_meta_gets_wrong(call):
+    def layouts(x):
+        return [(t.shape, t.dtype, t.stride() if t.numel() else None) for t in call(x)]
+
+    real = torch.ones(2, 3, 4, 5).permute(3, 2, 1, 0)
+    assert layouts(MetaTensor(real)) == layouts(real)
+
+
 def test_remembered_results_tell_calls_apart():
     x = m(2, dtype=torch.int32)
     first, second = x + 1, x + 1

@@ -7,11 +7,14 @@ from tensorlaws._law import Trial
 from tensorlaws._offload import catalog, drawn, templates
 from tensorlaws._offload.models import BUDGET
 from tensorlaws._offload.program import Program
-from tensorlaws._offload.running import run_both
+from tensorlaws._offload.running import Slight, compare, run, run_both
+from tensorlaws._offload.stage import PLAIN, Stage
 from tensorlaws._ranks.running import run_both_on_ranks
 from tensorlaws._subjects.offload import OffloadSubject
 
 Engine = Trial[OffloadSubject]
+
+_ROUNDING = 5e-6  # about what a pass through a Net gathers in float32, with room to spare
 
 INFERENCE = Program(
     "model = manage(Net(linear()))\nsee(infer(model))\nsee(infer(model))", op="inference"
@@ -48,9 +51,24 @@ def schedule_matches_plain(trial: Engine, program: Program) -> None:
     try:
         matches_plain(trial, program)
     except (Wrong, Crash) as fault:
+        if isinstance(fault, Slight) and _magnifies_rounding(trial, program):
+            raise Unfit("rounding alone moves the plain results as far") from fault
         if not fails("Linear") and (broken := next(filter(fails, drawn.layers_in(program)), None)):
             raise Unfit(f"the subject fails on {broken} alone") from fault
         raise
+
+
+def _magnifies_rounding(trial: Engine, program: Program) -> bool:
+    """A few drawn models are so ill-conditioned that plain torch is no oracle for them."""
+    exact, noisy = (
+        run(program, Stage(PLAIN, trial.device, trial.seed, size=program.ranks or 1, noise=noise))
+        for noise in (0, _ROUNDING)
+    )
+    try:
+        compare(noisy, exact)
+    except Wrong:
+        return True
+    return False
 
 
 def is_faulty(trial: Engine, program: Program) -> bool:

@@ -36,6 +36,10 @@ _NAMES = {
 Watcher = Callable[[str], None]
 
 
+class Slight(Wrong):
+    """A difference small enough to be rounding, if the program magnifies that."""
+
+
 def run(
     program: Program, stage: Stage, before: Watcher | None = None, after: Watcher | None = None
 ) -> list[Seen]:
@@ -46,6 +50,7 @@ def run(
     source = program.source.strip()
     Stage.current, stage.lines = stage, source.splitlines()
     stage.budget = program.budget
+    torch.get_device_module(stage.device).synchronize()  # an earlier case may have left copies
     torch.manual_seed(stage.seed)
     stage.inputs.manual_seed(stage.seed)
     names: dict[str, Any] = dict(_NAMES)
@@ -80,7 +85,8 @@ def compare(got: list[Seen], right: list[Seen], source: str = "plain torch") -> 
             raise Wrong(f"the program reached {mine.call}; {source} reaches {other.call}")
         if found := difference(mine.value, other.value, other.tolerance):
             cause = "a meta tensor in place of data" if found.got == repr(NoData()) else None
-            raise Wrong(f"{mine.call} gave {found}; {source} gives {found.right}", cause)
+            kind = Slight if found.is_slight else Wrong
+            raise kind(f"{mine.call} gave {found}; {source} gives {found.right}", cause)
     if len(got) != len(right):
         longer, who = (got, "the subject") if len(got) > len(right) else (right, source)
         raise Wrong(f"only {who} reached {longer[min(len(got), len(right))].call}")

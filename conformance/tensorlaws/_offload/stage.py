@@ -28,6 +28,7 @@ class Stage:
     size: int = 1
     folder: Path | None = None  # for checkpoints
     budget: int = 0  # the program's own, until it gives manage() another
+    noise: float = 0  # the relative error to give each input
     models: WeakSet[torch.nn.Module] = field(default_factory=WeakSet)
     seen: list[Seen] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)

@@ -44,6 +44,7 @@ class Difference:
     where: str
     got: str
     right: str
+    is_slight: bool = False  # within ten times the tolerance
 
     def __str__(self) -> str:
         return f"{self.got}{f' at {self.where}' if self.where else ''}"
@@ -115,4 +116,5 @@ def _in_values(got: Values, right: Values, relative: float | None, where: str) -
         f"{where}{list(index) if index else ''}",
         f"{got.array[index]:.{digits}g}",
         f"{right.array[index]:.{digits}g} ({share})",
+        is_slight=np.allclose(got.array, right.array, rtol=0, atol=10 * bound, equal_nan=True),
     )

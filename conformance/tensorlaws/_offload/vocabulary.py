@@ -56,7 +56,11 @@ def ranks() -> int:
 
 def randn(*shape: int) -> Tensor:
     """Random numbers on the device, the same in every run."""
-    return torch.randn(shape, generator=Stage.current.inputs).to(device())
+    stage = Stage.current
+    numbers = torch.randn(shape, generator=stage.inputs)
+    if stage.noise:
+        numbers *= 1 + stage.noise * (numbers * 1000).sin()  # draws nothing, so later ones stay
+    return numbers.to(stage.device)
 
 
 def batch(rows: int = 4, width: int = WIDTH) -> Tensor:

@@ -1,7 +1,7 @@
 """Replacements for torch functions that go wrong on meta tensors before any kernel is reached.
 
 Some read values only to check them, though the shape of their result does not depend on any.
-Attention picks its kernel by device. Each replacement takes the function, then its arguments, and
+Others pick their kernel by device. Each replacement takes the function, then its arguments, and
 is built from differentiable ops.
 """
 
@@ -85,6 +85,7 @@ def _tensor_split(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention,
     F.gaussian_nll_loss: _gaussian_nll_loss,
+    F.one_hot: lambda func, *args, **kwargs: func(*args, **kwargs).contiguous(),
     torch.combinations: _combinations,
     **dict.fromkeys((torch.cov, Tensor.cov, torch.corrcoef, Tensor.corrcoef), _covariance),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _tensor_split),

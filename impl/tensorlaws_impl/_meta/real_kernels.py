@@ -17,6 +17,7 @@ from tensorlaws_impl._private.hollow import cpu_convolution_format
 from tensorlaws_impl._private.tensors import (
     schema_of,
     suggest_memory_format,
+    tree_map_only,
 )
 
 aten = torch.ops.aten
@@ -87,8 +88,15 @@ def _in_input_format(op: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tens
     return torch.empty_like(result, memory_format=suggest_memory_format(tensor))
 
 
-def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return op(*args, **kwargs).contiguous()
+def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.contiguous, op(*args, **kwargs))
+
+
+def _column_major(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """LAPACK's order, for the two matrices of an SVD."""
+    u, s, vh = op(*args, **kwargs)
+    u, vh = (each.mT.contiguous().mT if each.dim() > 1 else each for each in (u, vh))
+    return u, s, vh
 
 
 def _convolution(
@@ -104,6 +112,13 @@ def _convolution(
     tensor, weight = tensor.contiguous().unsqueeze(2), weight.unsqueeze(2)
     memory_format = cpu_convolution_format(tensor, weight, *rest)
     return torch.empty_like(result.unsqueeze(2), memory_format=memory_format).squeeze(2)
+
+
+def _layer_norm(op: Any, input: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    """The CPU keeps the statistics in the parameters' dtype, where meta widens them."""
+    result, *statistics = op(input, shape, weight, bias, eps)
+    dtype = next(each.dtype for each in (weight, bias, input) if each is not None)
+    return result, *(each.to(dtype) for each in statistics)
 
 
 def _ctc_loss(op: Any, log_probs: Tensor, targets: Tensor, *args: Any) -> Any:
@@ -169,10 +184,11 @@ _CPU_ONLY: dict[Any, Kernel] = {
     aten._native_batch_norm_legit.default: _laid_out_by_cpu,
     aten._native_batch_norm_legit.no_stats: _laid_out_by_cpu,
     aten._batch_norm_with_update.default: _laid_out_by_cpu,
+    aten.native_layer_norm.default: _layer_norm,
     aten._fft_c2c.default: _laid_out_by_cpu,
     aten._fft_c2r.default: _laid_out_by_cpu,
     aten._fft_r2c.default: _laid_out_by_cpu,
-    aten._linalg_svd.default: _laid_out_by_cpu,
+    aten._linalg_svd.default: _column_major,
     aten.linalg_eig.default: _laid_out_by_cpu,
     aten.channel_shuffle.default: _in_input_format,
     aten.pixel_shuffle.default: _in_input_format,
@@ -182,6 +198,8 @@ _CPU_ONLY: dict[Any, Kernel] = {
     aten.reflection_pad3d.default: _in_input_format,
     aten.replication_pad2d.default: _in_input_format,
     aten.replication_pad3d.default: _in_input_format,
+    aten.nonzero_static.default: _contiguous,
+    aten.nll_loss2d_forward.default: _contiguous,
     aten.normal.Tensor_Tensor: _contiguous,
     aten.normal.Tensor_float: _contiguous,
     aten.normal.float_Tensor: _contiguous,
