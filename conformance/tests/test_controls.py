@@ -30,13 +30,13 @@ def each_law():
             yield pytest.param(law.id, marks=pytest.mark.lanes(*lanes))
 
 
-@pytest.mark.parametrize("law", each_law())
+@pytest.mark.parametrize("law", list(each_law()))
 def test_plain_tensors_pass(law, device, profile):
     results = run(controls.plain, law, device.type, profile=profile)
     assert [r for r in results if r.verdict not in ("pass", "not_exercised")] == []
 
 
-@pytest.mark.parametrize("law", each_law())
+@pytest.mark.parametrize("law", list(each_law()))
 def test_an_empty_subclass_passes_or_inherits(law, device, profile):
     results = run(controls.empty_subclass, law, device.type, profile=profile)
     assert [result for result in results if result.fails] == []

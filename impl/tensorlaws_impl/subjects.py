@@ -56,6 +56,8 @@ stateful_tensor = StateSubject(name="stateful_tensor", make=StatefulTensor)
 
 def _evicted(plain: torch.Tensor) -> HookParam:
     """A HookParam that takes turns on the device with a ballast as large as the budget."""
+    if plain.is_meta:  # there are no bytes to move
+        return HookParam(plain, plain.requires_grad)
     store = BufferStore(plain.device, budget=64 * (plain.untyped_storage().nbytes() // 16 + 1))
     param = HookParam(plain, plain.requires_grad)
     ballast = HookParam(plain.new_zeros(store.budget, dtype=torch.uint8), requires_grad=False)
@@ -80,7 +82,7 @@ hook_param = TensorSubject(
     name="hook_param",
     wrap=_evicted,
     unwrap=_after_eviction,
-    accepts=lambda plain: plain.layout == torch.strided and not plain.is_meta,
+    accepts=lambda plain: plain.layout == torch.strided,
 )
 
 _handles = weakref.WeakKeyDictionary[nn.Module, Any]()

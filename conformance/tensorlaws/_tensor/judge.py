@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
+
 from tensorlaws._findings import Finding, Inherited, Refused, Waived
 from tensorlaws._law import Cases, Trial, register
 from tensorlaws._subjects.tensor import TensorSubject
@@ -37,7 +39,7 @@ def judge(trial: TensorTrial, program: Program) -> None:
         if promise in subject.waives:
             raise Waived(f"waives {promise}: {subject.waives[promise]}")
     failure = departure(program, subject, trial.device, trial.seed)
-    if failure is None:
+    if failure is None or _corrects_meta(trial, program, failure):
         return
     finding = failure.finding
     if not isinstance(finding, Refused):
@@ -53,6 +55,22 @@ def _try(trial: TensorTrial, program: Program, subject: TensorSubject) -> Failur
         return departure(program, subject, trial.device, trial.seed)
     except Finding:  # the case cannot be judged, so it explains nothing
         return None
+
+
+def _corrects_meta(trial: TensorTrial, program: Program, failure: Failure) -> bool:
+    """Whether the subject has a real result's layout, where torch's meta kernel has another."""
+    if trial.device.type != "meta" or failure.aspect not in ("shape", "dtype", "strides"):
+        return False
+    cpu = torch.device("cpu")
+    try:
+        meta = departure(program, controls.plain_meta, cpu, trial.seed)
+        if meta is None or meta.signature[:3] != failure.signature[:3]:
+            return False
+        return trial.subject.unwrap is None and not departure(
+            program, trial.subject, cpu, trial.seed
+        )
+    except Finding:
+        return False
 
 
 def _sharing_control(trial: TensorTrial, program: Program, failure: Failure) -> str | None:
