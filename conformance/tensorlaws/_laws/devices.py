@@ -23,7 +23,7 @@ _RESULTS = {
     "cpu": {"x.cpu()": "cpu"},
     "to": {"x.to('cpu')": "cpu", "x.half()": "{away}:0", "y.to(x)": "{away}:0"},
     "copy": {"x.copy_(y)": "{away}:0", "y.copy_(x)": "cpu"},
-    "__getitem__": {"x[torch.tensor([1, 0])]": "{away}:0"},
+    "__getitem__": {"x[torch.tensor([1, 0], device='cpu')]": "{away}:0"},
 }
 _ERRORS = {
     "add": ["x + y", "y + x", "y.add_(x)", "scalar.add_(x.sum())"],

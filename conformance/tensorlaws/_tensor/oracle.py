@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._findings import Refused, Unfit, Wrong, summary
+from tensorlaws._findings import Unfit
 from tensorlaws._subjects.tensor import TensorSubject
+from tensorlaws._tensor.round_trips import round_trip
 from tensorlaws._tensor.seen import snapshot
 from tensorlaws._tensor.sides import Side
 
@@ -28,26 +29,11 @@ class Oracle(Side):
         if subject.unwrap is None or plain.is_meta:
             return plain
         # A dense copy, so that a layout which the subject mishandles cannot pass for rounding.
-        held, requires_grad = self._round_trip(snapshot(plain))
+        held, requires_grad = round_trip(subject, snapshot(plain))
         self.initial.append(held)
         if not torch.equal(held, plain):
             plain = self._holding(plain, held)
         return plain.requires_grad_() if requires_grad and plain.is_leaf else plain
-
-    def _round_trip(self, dense: Tensor) -> tuple[Tensor, bool]:
-        subject, given = self.under_test, f"a {dense.dtype} tensor of shape {tuple(dense.shape)}"
-        assert subject.unwrap is not None
-        try:
-            with subject.context():
-                wrapped = subject.wrap(dense)
-                held = snapshot(subject.unwrap(wrapped))
-        except Exception as error:
-            # No fault of the case's op: dispatch.round_trip reports it, once.
-            raise Refused(f"unwrap(wrap(x)), for {given}, raised {summary(error)}") from error
-        if (held.shape, held.dtype) != (dense.shape, dense.dtype):
-            came = f"{held.dtype} and shape {tuple(held.shape)}"
-            raise Wrong(f"unwrap(wrap(x)), for {given}, gave {came}", "wrap")
-        return held.to(dense.device), wrapped.requires_grad
 
     def _holding(self, plain: Tensor, held: Tensor) -> Tensor:
         if plain.is_floating_point():
