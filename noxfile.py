@@ -14,11 +14,11 @@ TORCH = os.environ.get("TORCH_VERSION") or "2.13.0"
 LANES_WITHOUT_GPU = ("cpu", "meta", "sim")
 
 
-def install(session: nox.Session, *packages: str) -> None:
+def install(session: nox.Session, *packages: str, extra: str = "") -> None:
     """torch comes first and alone, so that no other package's requirement chooses it."""
     index = os.environ.get("TORCH_INDEX_URL")
     session.install(f"torch=={TORCH}", *(["--index-url", index] if index else []))
-    session.install("-e", ".", *packages)
+    session.install("-e", f".[{extra}]" if extra else ".", *packages)
 
 
 @nox.session
@@ -65,14 +65,14 @@ def field(session: nox.Session) -> None:
 @nox.session
 def smollm2(session: nox.Session) -> None:
     """Generate with SmolLM2-135M and train it, offloaded on sim."""
-    install(session, ".[transformers]")
+    install(session, extra="transformers")
     session.run("python", "examples/smollm2.py", *session.posargs)
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
     """Time the working tree with pytest-benchmark. Arguments go to pytest, as in `-- -k hooks`."""
-    install(session, ".[transformers]", "accelerate", "pytest-benchmark")
+    install(session, "accelerate", "pytest-benchmark", extra="transformers")
     options = ["--benchmark-max-time=0.5", "--benchmark-min-rounds=3", "--benchmark-disable-gc"]
     options += ["--benchmark-columns=median,iqr,rounds", "--benchmark-name=short"]
     session.run("pytest", "-q", "asv_benchmarks/tests/bench_times.py", *options, *session.posargs)
@@ -81,7 +81,7 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def figures(session: nox.Session) -> None:
     """Measure the figures of docs/benchmarks.md and rewrite it, or print the parts named."""
-    install(session, ".[transformers]", "accelerate", "matplotlib")
+    install(session, "accelerate", "matplotlib", extra="transformers")
     session.run("python", "-m", "scripts.bench_figures", *session.posargs)
 
 

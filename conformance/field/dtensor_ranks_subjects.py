@@ -52,5 +52,6 @@ dtensor = OffloadSubject(
     name="dtensor_ranks",
     manage=manage,
     ranks=[2, 3],
+    waives={"divergence": "every rank must run the same ops"},
     refusals=["got mixed torch.Tensor and DTensor", "Please redistribute the tensor"],
 )

@@ -1,7 +1,8 @@
 """Run the field trials. Their reports go to reports/field.
 
-The libraries have faults, so a whole run fails only if it cannot finish. The fast part must find
-exactly the faults of the committed baselines, which notices a law that has lost its power.
+The libraries have faults, so a whole run fails only if it cannot finish, or if a reproduction in
+docs/findings.md no longer holds. The fast part must find exactly the faults of the committed
+baselines, which notices a law that has lost its power.
 """
 
 import argparse
@@ -28,9 +29,9 @@ TRIALS = {
     "colossalai_tensor": "devices.* dispatch.own_shapes layout.view_* layout.reshape_in_place "
     "layout.conj_and_neg_bits lifecycle.module_to lifecycle.deepcopy",
     "colossalai_state": "state.*",
-    "accelerate": "",
-    "fsdp2": "",
-    "dtensor_ranks": "",
+    "accelerate": "offload.layers",
+    "fsdp2": "offload.layers offload.backward",
+    "dtensor_ranks": "ranks.single_process",
 }
 
 
@@ -56,6 +57,10 @@ def main() -> int:
         parser.error(f"no trial is named {unknown[0]}")
     REPORTS.mkdir(parents=True, exist_ok=True)
     failed = [name for name in args.names or TRIALS if not run(name, args.fast, args.update)]
+    if not (args.names or args.fast or args.update):
+        print("\n== docs/findings.md", flush=True)
+        if subprocess.run([sys.executable, str(HERE / "confirm.py")]).returncode:
+            failed.append("docs/findings.md")
     print(f"\nFailed: {', '.join(failed)}" if failed else f"\nThe reports are in {REPORTS}.")
     return 1 if failed else 0
 

@@ -23,8 +23,8 @@ def round_trip(subject: TensorSubject, dense: Tensor) -> tuple[Tensor, bool]:
     if not 0 < dense.nbytes <= _MAX_BYTES:
         return _run(subject, dense)
     memory, given = _memories.setdefault(subject, {}), _bytes(dense)
-    key = dense.device, dense.dtype, dense.shape, hashlib.sha1(given).digest()
-    key += (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    key = dense.device, dense.dtype, dense.shape, hashlib.sha1(given).digest(), *modes
     if key in memory:
         data, requires_grad = memory[key]
         if data is not None:

@@ -168,7 +168,7 @@ class Handle:
                 for piece in bin_.pieces:
                     piece.write(whole)
             fetcher._add(chunk, mover.from_first_rank(whole))
-            places = {}
+            places: dict[Item, tuple[Segment, Layout]] = {}
             for piece in bin_.pieces:
                 segment = Segment().place(fetcher, chunk, piece.start, piece.nbytes)
                 places |= {item: (segment, piece.layout(item)) for item in piece.items}

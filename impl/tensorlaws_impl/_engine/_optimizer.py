@@ -22,7 +22,7 @@ _ELEMENTWISE = (
 def host_optimizer(kind: Any, params: Iterable[Any], options: dict[str, Any]) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, optim.Optimizer)):
         raise TypeError(f"expected an optimizer class, such as torch.optim.AdamW, not {kind!r}")
-    return _on_host(kind)(params, options)
+    return _on_host(kind)(params, options)  # type: ignore[arg-type]  # a class is hashable
 
 
 @functools.cache

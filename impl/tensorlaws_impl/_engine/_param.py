@@ -123,7 +123,7 @@ class HookParam(ChunkTensor, nn.Parameter):
         # nn.Parameter(p) insists that this is of p's class. For anyone else it is no parameter.
         return self.__copy__() if private.called_by_parameter() else super().detach()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Parameter containing:\n{super().__repr__()}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -90,8 +90,8 @@ class Schedule:
             self.discard(chunk)
             self.add(chunk, now + ahead)
         overdue = itertools.takewhile(lambda entry: entry[0] < now, self._resident)
-        ahead = itertools.takewhile(lambda entry: entry[0] > after, reversed(self._resident))
-        return (chunk for _, _, chunk in itertools.chain(overdue, ahead))
+        later = itertools.takewhile(lambda entry: entry[0] > after, reversed(self._resident))
+        return (chunk for _, _, chunk in itertools.chain(overdue, later))
 
     def add(self, chunk: Chunk, due: int = 0) -> None:
         """Note that `chunk` is resident, and needed no sooner than `due`."""

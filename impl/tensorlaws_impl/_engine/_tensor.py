@@ -177,7 +177,7 @@ class ChunkTensor(Tensor):
             raise NotImplementedError("an offloaded tensor cannot be shared between processes")
         return super().share_memory_()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         chunk = self._segment.chunk
         if chunk is not None and chunk.mover.ranks > 1:  # one rank alone may print it
             return f"tensor(<sharded>, size={tuple(self.shape)}, dtype={self.dtype})"
@@ -191,7 +191,8 @@ class ChunkTensor(Tensor):
         return {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
 
     def __copy__(self: _Self) -> _Self:
-        made = self._over(self._segment, Layout.of(self)).requires_grad_(self.requires_grad)
+        made = self._over(self._segment, Layout.of(self))
+        made.requires_grad_(self.requires_grad)
         vars(made).update(self._attributes())
         return made
 

@@ -56,7 +56,8 @@ class _Uses(TorchDispatchMode):  # type: ignore[misc, valid-type]
                 vars(made)[name] = copy.copy(value) if isinstance(value, dict | list) else value
             for name, child in module._modules.items():
                 made._modules[name] = None if child is None else self.shadow(child)
-            for tensors in (made._parameters, made._buffers):
+            tables: list[dict[str, Any]] = [made._parameters, made._buffers]
+            for tensors in tables:
                 tensors.update(
                     {n: self._stand_in(t, t) for n, t in tensors.items() if t is not None}
                 )

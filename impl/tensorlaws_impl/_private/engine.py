@@ -134,7 +134,8 @@ def become(tensor: Tensor, other: Tensor) -> None:
     as the weights of every RNN and of every model that has just run are.
     """
     with no_subclass_torch_function():
-        hooks, late_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+        hooks = tensor._backward_hooks
+        late_hooks: Any = tensor._post_accumulate_grad_hooks  # an OrderedDict
         tensor.__class__, other.__class__ = other.__class__, tensor.__class__
         tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
         _swap_impl(tensor, other)
