@@ -178,15 +178,16 @@ def _recover() -> None:
 
 
 @contextlib.contextmanager
-def raises(kind: type[BaseException]) -> Iterator[None]:
-    """Catch an error, and note that it came."""
+def raises(kind: type[BaseException], in_pass: bool = True) -> Iterator[None]:
+    """Catch an error, and note that it came. An engine may recover from one in a pass."""
     try:
         yield
     except kind as error:
         if is_race(error) or isinstance(error, NotImplementedError):
             raise
         see(kind.__name__)
-        _recover()
+        if in_pass:
+            _recover()
     else:
         see("no error")
 

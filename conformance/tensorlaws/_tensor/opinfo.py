@@ -127,7 +127,8 @@ def _call(entry: Any, sample: Any) -> Call | None:
 
 def _function(entry: Any) -> str:
     """The public name of the entry's function, if it has one."""
-    for path in (f"torch.{entry.name}", f"torch.Tensor.{entry.name}"):
+    name = entry.name.removeprefix("torch.")
+    for path in (f"torch.{name}", f"torch.Tensor.{name}"):
         try:
             function = operator.attrgetter(path.removeprefix("torch."))(torch)
         except AttributeError:

@@ -108,6 +108,6 @@ def failed_write() -> None:
     model = manage(Net(linear()))
     p = layers(model)[0].weight.detach()
     p.mul_(2)
-    with raises(RuntimeError):
+    with raises(RuntimeError, in_pass=False):
         p.copy_(randn(5, 7))
     see([infer(model), p])

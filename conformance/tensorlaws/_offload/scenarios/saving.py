@@ -68,7 +68,7 @@ def load_part() -> None:
 
 def load_wrong_shape() -> None:
     model = manage(Net(linear()))
-    with raises(RuntimeError):
+    with raises(RuntimeError, in_pass=False):
         model.load_state_dict({name: value[:3] for name, value in model.state_dict().items()})
     see(infer(model))
 
