@@ -49,7 +49,7 @@ def test_a_7b_training_step_takes_under_1_gib():
 
 def test_more_opinfos_match_than_with_fake_tensor():
     script = Path(__file__).parents[2] / "scripts" / "meta_fidelity.py"
-    report = python(script, "--every", "5", "--samples", "3")
+    report = python(script, "--every", "4", "--samples", "3")
     ours, theirs = (
         int(re.search(rf"^{name} .* (\d+)$", report, re.MULTILINE)[1])
         for name in ("MetaTensor", "FakeTensor")
