@@ -16,7 +16,10 @@ from tensorlaws._tensor.literals import NoLiteral, literal
 
 # This one reads storage outside its operand, which wrap need not keep.
 _OUT_OF_BOUNDS = {("as_strided", "partial_views")}
-_UNINITIALISED = {"empty_like", "new_empty", "new_empty_strided", "resize_", "resize_as_"}
+_UNINITIALISED = {
+    *("empty_like", "new_empty", "new_empty_strided", "resize_", "resize_as_"),
+    *("torch.ops.aten._flash_attention_forward", "torch.ops.aten._efficient_attention_forward"),
+}
 # OpInfo calls these in a way that writes to an operand.
 _MUTATING = {
     *("batch_norm", "instance_norm", "native_batch_norm", "_native_batch_norm_legit"),
@@ -118,7 +121,8 @@ def _call(entry: Any, sample: Any) -> Call | None:
     except NoLiteral:
         return None
     op = entry.name.removeprefix("nn.functional.")
-    values = not entry.has_nondeterministic_output and op not in _UNINITIALISED
+    # torch 2.11 lacks this flag, so the set names the ops that have it as well.
+    values = not (op in _UNINITIALISED or getattr(entry, "has_nondeterministic_output", False))
     promises: tuple[str, ...] = ("strides",) if op.startswith("as_strided") else ()
     if op in _MUTATING or sample.kwargs.get("max_norm") is not None:
         promises += ("in-place",)

@@ -26,6 +26,9 @@ class Scaled(Tensor):
     def __init__(self, core, scale):
         self.core, self.scale = core, scale
 
+    def __repr__(self):  # torch 2.11 prints it while compiling, and gives up if that needs values
+        return f"{type(self).__name__}({self.core!r})"
+
     def __tensor_flatten__(self):
         return ["core", "scale"], None
 
