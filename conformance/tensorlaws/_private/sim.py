@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -202,12 +203,10 @@ def repoint(storage: torch.UntypedStorage, address: int, nbytes: int) -> None:
 
 _has_local = torch_name("torch._C._is_key_in_tls")
 _get_local = torch_name("torch._C._get_obj_in_tls")
-_set_local = torch_name("torch._C._stash_obj_in_tls")
+_stash_local = torch_name("torch._C._stash_obj_in_tls")
 # A value left behind makes its thread ask for the interpreter as it exits. Older releases can
 # only overwrite it.
-_remove_local = getattr(
-    torch_name("torch._C"), "_remove_obj_from_tls", lambda key: _set_local(key, None)
-)
+_drop_local = getattr(torch_name("torch._C"), "_remove_obj_from_tls", None)
 _current_node = torch_name("torch._C._current_autograd_node")
 backward_id: Callable[[], int] = torch_name("torch._C._current_graph_task_id")
 next_node_number: Callable[[], int] = torch_name("torch._C._autograd._get_sequence_nr")
@@ -221,16 +220,35 @@ def replace_run_backward(function: Callable[..., Any]) -> None:
     torch_name("torch.autograd.Variable")._execution_engine = engine()
 
 
+@functools.cache
+def _stash_steals() -> bool:
+    """Whether stashing a value takes over a reference that it was not given, as in torch 2.11."""
+    probe = object()
+    before = sys.getrefcount(probe)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    _stash_local("tensorlaws.sim.probe", probe)
+    steals = sys.getrefcount(probe) == before + 1
+    if _drop_local is not None:
+        _drop_local("tensorlaws.sim.probe")
+    return steals
+
+
+def _set_local(key: str, value: Any) -> None:
+    if _stash_steals():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _stash_local(key, value)
+
+
 def get_inherited(key: str) -> Any:
     """A thread-local value that a backward pass inherits from its caller, or None."""
     return _get_local(key) if _has_local(key) else None
 
 
 def set_inherited(key: str, value: Any) -> None:
-    if value is not None:
+    if value is not None or _drop_local is None:
         _set_local(key, value)
     elif _has_local(key):
-        _remove_local(key)
+        _drop_local(key)
 
 
 def running_node_number() -> int | None:
