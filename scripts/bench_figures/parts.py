@@ -14,7 +14,7 @@ HEADERS = {
     "calls": ("workload", "plain", "pass-through", "resident", "evicting"),
     "traffic": ("budget", "fetched", "written back", "device allocations"),
     "growth": ("what grows: job", "at 1x", "time", "Python calls", "peak memory"),
-    "ranks": ("weights", "MB sent", "FSDP2", "collectives", "FSDP2", "time over FSDP2's", "met"),
+    "ranks": ("weights", "bytes sent", "FSDP2", "collectives", "FSDP2", "time over FSDP2's", "met"),
 }
 STACK = {"no_grad": "Stack, `no_grad`", "backward": "Stack, forward and backward"}
 
@@ -130,7 +130,7 @@ def sharded(figures: Figures) -> None:
         figures.add(
             "ranks",
             weights,
-            *(f"{each['bytes_sent'] / 1e6:.3f}" for each in (ours, theirs)),
+            *(f"{each['bytes_sent']:,.0f}" for each in (ours, theirs)),
             *(each["collectives"] for each in (ours, theirs)),
             f"{ratio} of {times.ms('FSDP2')}",
             _met(ours["bytes_sent"] <= theirs["bytes_sent"] and ratio.median <= 1.1),

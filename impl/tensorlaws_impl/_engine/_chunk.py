@@ -47,20 +47,21 @@ class Chunk:
         self.gradients: Chunk | None = None
         # In such a chunk, their one dtype.
         self.gradient_dtype: torch.dtype | None = None
-        # The buffer as each dtype, dropped when the buffer is.
-        self.typed: dict[torch.dtype, Tensor] = {}
 
     def __repr__(self) -> str:
         return f"Chunk({self.name}, {self.nbytes} bytes, {self.cache.state.name})"
 
     def buffer(self, dtype: torch.dtype = torch.uint8) -> Tensor:
-        if dtype not in self.typed:
-            payload = self.cache.payload
-            assert payload is not None, f"{self} is not resident"
-            flat = Layout(dtype, (self.nbytes // dtype.itemsize,), (1,))
+        payload = self.cache.payload
+        assert payload is not None, f"{self} is not resident"
+        # The views stay with the buffer, since its next chunk is likely to be of the same size.
+        views, length = vars(payload).setdefault("views", {}), self.nbytes // dtype.itemsize
+        known, view = views.get(dtype, (None, None))
+        if known != length:
             with torch.inference_mode(False):
-                self.typed[dtype] = flat.over(payload.untyped_storage())
-        return self.typed[dtype]
+                view = Layout(dtype, (length,), (1,)).over(payload.untyped_storage())
+            views[dtype] = length, view
+        return view
 
 
 class Segment:

@@ -180,12 +180,9 @@ class ChunkFetcher:
             self.store.keep_only([])
 
     def _recover(self) -> None:
-        for chunk in self._chunks:
-            if chunk.cache.is_null():
-                chunk.typed.clear()
-            else:
-                chunk.cache.trans_state(TensorState.HOLD)
         resident = [chunk for chunk in self._chunks if not chunk.cache.is_null()]
+        for chunk in resident:
+            chunk.cache.trans_state(TensorState.HOLD)
         if self._streams is not None:
             self._streams.repair()
         self._schedule.repair(resident)
@@ -247,7 +244,6 @@ class ChunkFetcher:
         if buffer is not None:
             self._write_back(chunk)
             chunk.stale = True
-            chunk.typed.clear()
             chunk.cache.set_null()
             self._schedule.discard(chunk)
             self.store.give_back(buffer)

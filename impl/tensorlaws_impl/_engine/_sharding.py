@@ -1,6 +1,7 @@
 """The mover for several ranks: a fetch is an all-gather, and gradients leave by reduce-scatter."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -129,10 +130,18 @@ class ShardedMover(Mover):
             return
         dtype = chunk.gradient_dtype.to_real()
         whole = chunk.buffer(dtype).to(self._wire)
-        mean = whole.new_empty(len(whole) // self.ranks)
         with self._together(f"average {chunk.name}", sorted(chunk.segments)):
-            private.reduce_scatter(mean, whole, group=self._group)
-        chunk.host.view(dtype).copy_(mean.div_(self.ranks))
+            total = self._reduce_scatter(whole)
+        chunk.host.view(dtype).copy_(total.div_(self.ranks))
+
+    def _reduce_scatter(self, whole: Tensor) -> Tensor:
+        if whole.is_cpu:  # gloo's own takes about twice as long as this
+            shares = torch.empty_like(whole)
+            dist.all_to_all_single(shares, whole, group=self._group)
+            return functools.reduce(Tensor.add_, shares.chunk(self.ranks))
+        total = whole.new_empty(len(whole) // self.ranks)
+        private.reduce_scatter(total, whole, group=self._group)
+        return total
 
     def after_gradient(self, fetcher: ChunkFetcher, param: "HookParam") -> None:
         grad, own = param.grad, param._segment.chunk
