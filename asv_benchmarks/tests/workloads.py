@@ -14,7 +14,7 @@ def all_workloads():
         if not module.name.startswith("_"):
             names = vars(importlib.import_module(f"asv_benchmarks.{module.name}"))
             for name, kind in names.items():
-                is_workload = inspect.isclass(kind) and issubclass(kind, Workload)
+                is_workload = Workload in getattr(kind, "__mro__", ())
                 if is_workload and not name.startswith("_") and not inspect.isabstract(kind):
                     yield f"{module.name}.{name}", kind
 

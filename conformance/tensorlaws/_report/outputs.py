@@ -1,5 +1,6 @@
 """The files that a command writes: refused before the run if they cannot be, and written whole."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -12,6 +13,8 @@ from tensorlaws._settings import UsageError
 
 def check_writable(option: str, path: Path) -> None:
     try:
+        with contextlib.suppress(FileNotFoundError):
+            path.stat()  # from Python 3.14 on, the queries below take any error for "absent"
         if path.is_dir():
             raise UsageError(f"{option} {path} is a folder: name a file")
         if path.exists() and not os.access(path, os.W_OK):
