@@ -341,7 +341,12 @@ def out_of_memory(trial: StateTrial, program: Program) -> None:
     each_call(trial, program, check)
 
 
-@state_law("sequences", lambda trial: [Cases(None, programs.drawn(trial), examples=300)])
+def _sequences(trial: StateTrial) -> Iterator[Cases]:
+    yield Cases("short", programs.short(trial))
+    yield Cases("drawn", programs.drawn(trial), examples=300)
+
+
+@state_law("sequences", _sequences)
 def sequences(trial: StateTrial, program: Program) -> None:
     """In any sequence of calls, each does what it would do alone, and only to its own holder."""
 

@@ -1,5 +1,6 @@
 """Sequences of calls on holders, listed or drawn."""
 
+import itertools
 from dataclasses import dataclass
 
 from hypothesis import strategies as st
@@ -67,6 +68,19 @@ def holding(payload: str, *steps: Step) -> Program:
 def in_each_state(trial: Trial[StateSubject], *steps: Step) -> list[Program]:
     """For each step and each state, a program that makes the step in that state."""
     return [in_state(state, step) for step in steps for state in trial.subject._states]
+
+
+def short(trial: Trial[StateSubject]) -> list[Program]:
+    """Every sequence of two or three good calls on one holder, the shorter first."""
+    calls = [
+        *(Step("trans_state", state) for state in live_states(trial)),
+        Step("reset_payload", DENSE[2]),
+        Step("copy_payload", DENSE[1]),
+        Step("move_to", elsewhere(trial)),
+        Step("set_null"),
+    ]
+    offered = [step for step in calls if trial.subject._has(step.call)]
+    return [holding(SMALL, *run) for n in (2, 3) for run in itertools.product(offered, repeat=n)]
 
 
 def drawn(trial: Trial[StateSubject], dense: bool = False) -> st.SearchStrategy[Program]:

@@ -171,5 +171,5 @@ MUTANTS, SUBJECTS = listed(
     mutant("out_of_memory", "frees_before_moving", FreesBeforeMoving, "to_device", lane="sim"),
     mutant("out_of_memory", "stays_when_full", StaysWhenFull, "to_device", lane="sim"),
     mutant("byte_counts", "counts_freed_bytes", CountsFreedBytes, "set_null"),
-    mutant("sequences", "stale_after_compute", StaleAfterCompute),
+    mutant("sequences", "stale_after_compute", StaleAfterCompute, "short"),
 )
