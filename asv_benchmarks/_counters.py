@@ -28,6 +28,11 @@ def _no_collector() -> Iterator[None]:
 
 def python_calls(step: Step) -> int:
     """The calls that `step` makes from this thread, of Python functions and of built-in ones."""
+    # The count of an empty step is the profiler's own share, which depends on Python's version.
+    return _profiled_calls(step) - _profiled_calls(lambda: None)
+
+
+def _profiled_calls(step: Step) -> int:
     calls = 0
 
     def note(frame: object, event: str, argument: object) -> None:
@@ -41,7 +46,7 @@ def python_calls(step: Step) -> int:
             step()
         finally:
             sys.setprofile(earlier)
-    return calls - 2  # step() itself, and the last setprofile()
+    return calls
 
 
 def allocations(step: Step, device: torch.device) -> int:
