@@ -1,5 +1,8 @@
 """Holders that are right except in one way."""
 
+import weakref
+from typing import ClassVar
+
 import torch
 
 from mutation import Mutant, listed
@@ -146,6 +149,22 @@ class StaleAfterCompute(StatefulTensor):
         super().reset_payload(self.payload if self.used and not self.is_null() else tensor)
 
 
+class SharesState(StatefulTensor):
+    """Wrong only beside another holder, whose state follows this one's."""
+
+    holders: ClassVar = weakref.WeakSet()
+
+    def __init__(self, tensor):
+        super().__init__(tensor)
+        self.holders.add(self)
+
+    def trans_state(self, state):
+        super().trans_state(state)
+        for holder in list(self.holders):
+            if state is not FREE and not holder.is_null():
+                StatefulTensor.trans_state(holder, state)
+
+
 def mutant(law, name, make, op=None, **options):
     return Mutant(f"state.{law}", StateSubject(name=f"state_{name}", make=make), op=op, **options)
 
@@ -172,4 +191,5 @@ MUTANTS, SUBJECTS = listed(
     mutant("out_of_memory", "stays_when_full", StaysWhenFull, "to_device", lane="sim"),
     mutant("byte_counts", "counts_freed_bytes", CountsFreedBytes, "set_null"),
     mutant("sequences", "stale_after_compute", StaleAfterCompute, "short"),
+    mutant("sequences", "shares_state", SharesState, "drawn"),
 )
