@@ -71,7 +71,7 @@ def in_each_state(trial: Trial[StateSubject], *steps: Step) -> list[Program]:
 
 
 def short(trial: Trial[StateSubject]) -> list[Program]:
-    """Every sequence of two or three good calls on one holder, the shorter first."""
+    """Every sequence of two or three common calls on one holder, the shorter first."""
     calls = [
         *(Step("trans_state", state) for state in live_states(trial)),
         Step("reset_payload", DENSE[2]),
