@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-
-class UsageError(Exception):
-    """The command or the adapter is wrong, so nothing can be said about the subject."""
+from tensorlaws._core.errors import UsageError as UsageError
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""What all kinds of subject share: laws, cases, their runner, the comparison and the lanes."""
