@@ -11,6 +11,7 @@ import torch
 
 from tensorlaws._private import sim as private
 from tensorlaws._private import sim_pinning
+from tensorlaws.sim import _poison
 from tensorlaws.sim._ordering import HOST, Access, Clock, History, finish, lock
 from tensorlaws.sim._regions import Region, bytes_needed, overlap, region_of
 from tensorlaws.sim._registry import kernel, library
@@ -68,6 +69,7 @@ def leave_in_flight(tensor: torch.Tensor, access: Access, writes: bool) -> None:
 
 def wait_for(clock: Clock) -> None:
     """The host waits, and the downloads that it has waited for arrive."""
+    _poison.check()
     with lock:
         finish(clock)
         if _awaiting:

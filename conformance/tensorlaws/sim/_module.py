@@ -14,6 +14,7 @@ from tensorlaws.sim._streams import (
     check_device,
     current_stream,
     default_stream,
+    launch,
     set_stream,
     synchronize,
 )
@@ -63,6 +64,11 @@ def is_bf16_supported() -> bool:
 
 def stream(stream: Stream | None) -> StreamContext:
     return StreamContext(stream)
+
+
+def _sleep(cycles: int) -> None:
+    """As ``torch.cuda._sleep``: keep the current stream busy."""
+    launch("sleep")
 
 
 def memory_allocated(device: Any = None) -> int:

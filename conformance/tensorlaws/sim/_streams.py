@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorlaws._private import sim as private
-from tensorlaws.sim import _host
+from tensorlaws.sim import _host, _poison
 from tensorlaws.sim._ordering import Access, Clock, Timeline, busy, lock
 
 _ids = itertools.count()
@@ -210,6 +210,7 @@ def launch(op: str) -> Access:
     CUDA's autograd engine orders a node on another stream with its producers and consumers. Here
     the node waits for the stream that called backward, which in turn waits for the node's ops.
     """
+    _poison.check()
     current, caller = _current_and_caller()
     if current is caller:
         return current._timeline.queue(op)
