@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.profile import PROFILES
 from tensorlaws._lanes import LANES, open_lane
-from tensorlaws._settings import PROFILES, UsageError
 
 pytest_plugins = ["pytester"]
 

@@ -12,6 +12,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tensorlaws import _targets
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.profile import PROFILES
+from tensorlaws._core.result import Result
 from tensorlaws._lanes import LANES
 from tensorlaws._law import all_laws
 from tensorlaws._report import files, markdown
@@ -19,11 +22,9 @@ from tensorlaws._report.merge import merge
 from tensorlaws._report.model import Report, Shard, installed_versions, tally
 from tensorlaws._report.publish import Publisher
 from tensorlaws._report.text import printable
-from tensorlaws._result import Result
 from tensorlaws._run.plan import plan
 from tensorlaws._run.session import run_jobs
 from tensorlaws._run.supervisor import Job
-from tensorlaws._settings import PROFILES, UsageError
 
 _OUTPUTS = {
     "--json": "write the report as JSON",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tensorlaws._settings import UsageError
+from tensorlaws._core.errors import UsageError
 
 LANES = ("cpu", "meta", "sim", "cuda")
 WITH_DATA = ("cpu", "sim", "cuda")

@@ -13,9 +13,10 @@ from typing import Any, Generic, TypeVar
 import torch
 from hypothesis.strategies import SearchStrategy
 
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.profile import Profile
+from tensorlaws._core.subject import Subject
 from tensorlaws._lanes import LANES
-from tensorlaws._settings import Profile, UsageError
-from tensorlaws._subjects.base import Subject
 
 S = TypeVar("S", bound=Subject)
 

@@ -9,9 +9,9 @@ from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
 
-from tensorlaws._findings import summary
-from tensorlaws._settings import UsageError
-from tensorlaws._subjects.base import Subject
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import summary
+from tensorlaws._core.subject import Subject
 
 # Subjects given to parametrize_with_laws, by module: they need not have a variable.
 declared: defaultdict[str, list[Subject]] = defaultdict(list)

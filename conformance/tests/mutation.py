@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorlaws import _targets
-from tensorlaws._subjects.base import Subject
+from tensorlaws._core.subject import Subject
 
 
 @dataclass(frozen=True)

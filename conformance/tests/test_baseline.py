@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from tensorlaws._core.result import FAULTS, Result
 from tensorlaws._report import text
 from tensorlaws._report.baseline import Baseline
 from tensorlaws._report.judgement import judge
 from tensorlaws._report.model import Report, Shard
-from tensorlaws._result import FAULTS, Result
 
 
 def result(verdict, op="add", law="a.one", lane="cpu"):

@@ -8,12 +8,13 @@ import torch
 from mutants.offload_mutants import streaming
 from offload_control import on_device
 from tensorlaws import OffloadSubject
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.profile import PROFILES
 from tensorlaws._law import Trial, all_laws
 from tensorlaws._offload.program import Program
 from tensorlaws._offload.values import difference, snapshot
 from tensorlaws._run.search import attempt
 from tensorlaws._run.supervisor import Job, supervisor
-from tensorlaws._settings import PROFILES, UsageError
 
 
 def keep(module, device, budget):

@@ -3,7 +3,7 @@
 import pytest
 
 from tensorlaws import TensorSubject, parametrize_with_laws
-from tensorlaws._settings import UsageError
+from tensorlaws._core.errors import UsageError
 
 USER_TESTS = """
 import random

@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from offload_control import replicate, replicated
 from tensorlaws import OffloadSubject
+from tensorlaws._core.errors import UsageError
 from tensorlaws._law import all_laws
 from tensorlaws._run.supervisor import Job, supervisor
-from tensorlaws._settings import UsageError
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from tensorlaws._core.errors import UsageError
 from tensorlaws._report import files, outputs
 from tensorlaws._report.baseline import Baseline
 from tensorlaws._report.merge import merge
 from tensorlaws._report.model import Shard
 from tensorlaws._report.publish import Publisher
-from tensorlaws._settings import UsageError
 
 REPORT = Path(__file__).parent / "samples" / "report-format-1.json"
 BASELINE = REPORT.with_name("baseline-format-1.json")

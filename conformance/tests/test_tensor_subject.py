@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tensorlaws import TensorSubject
+from tensorlaws._core.errors import UsageError
 from tensorlaws._run.supervisor import Job, supervisor
-from tensorlaws._settings import UsageError
 
 
 class Patchy(torch.Tensor):

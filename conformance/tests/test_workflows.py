@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tensorlaws._subjects.base import Subject
+from tensorlaws._core.subject import Subject
 from tensorlaws_impl import subjects
 
 GPU = Path(__file__).parents[2] / ".github" / "workflows" / "gpu.yml"

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from tensorlaws._allocation import own_garbage
-from tensorlaws._findings import Wrong
+from tensorlaws._core.findings import Wrong
 from tensorlaws._lanes import ACCELERATORS, WITH_DATA
 from tensorlaws._law import Cases, Check, law
 from tensorlaws._offload import catalog, drawn, templates

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tensorlaws._findings import Finding, Unfit, Wrong
+from tensorlaws._core.findings import Finding, Unfit, Wrong
 from tensorlaws._law import Cases, law
 from tensorlaws._offload import drawn, judge, templates
 from tensorlaws._offload.judge import Engine

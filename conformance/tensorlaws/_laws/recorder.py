@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tensorlaws._findings import Unfit
+from tensorlaws._core.findings import Unfit
 from tensorlaws._lanes import WITH_DATA
 from tensorlaws._law import Cases, Trial, law
 from tensorlaws._recorder import cases

@@ -5,7 +5,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from tensorlaws._findings import Wrong
+from tensorlaws._core.findings import Wrong
 from tensorlaws._law import Cases, Trial, law
 from tensorlaws._recorder.cases import GRID, X
 from tensorlaws._recorder.notes import FORM, Note, difference, notes

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 
 from tensorlaws._allocation import allocated, out_of_memory, own_garbage
-from tensorlaws._findings import Crash, Refused, Unfit
+from tensorlaws._core.findings import Crash, Refused, Unfit
 from tensorlaws._lanes import ACCELERATORS, WITH_DATA
 from tensorlaws._law import Cases, Trial, law
 from tensorlaws._recorder import cases

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorlaws._allocation import allocated, own_garbage
-from tensorlaws._findings import Refused, Unfit
+from tensorlaws._core.findings import Refused, Unfit
 from tensorlaws._lanes import ACCELERATORS, WITH_DATA
 from tensorlaws._law import Cases, Trial, law
 from tensorlaws._state import model, programs

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tensorlaws._findings import Unfit, Wrong
+from tensorlaws._core.findings import Unfit, Wrong
 from tensorlaws._lanes import WITH_DATA
 from tensorlaws._law import Cases, law
 from tensorlaws._subjects.tensor import DTYPES, TensorSubject

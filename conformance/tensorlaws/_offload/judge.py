@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensorlaws._findings import Crash, Finding, Unfit, Wrong
+from tensorlaws._core.findings import Crash, Finding, Unfit, Wrong
 from tensorlaws._law import Trial
 from tensorlaws._offload import catalog, drawn, templates
 from tensorlaws._offload.models import BUDGET

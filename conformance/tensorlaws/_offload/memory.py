@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tensorlaws._allocation import allocated, own_garbage
-from tensorlaws._findings import Wrong
+from tensorlaws._core.findings import Wrong
 from tensorlaws._offload.program import Program
 from tensorlaws._offload.running import Watcher, run
 from tensorlaws._offload.stage import Stage

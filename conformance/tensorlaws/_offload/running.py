@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from tensorlaws._findings import Finding, Unfit, Waived, Wrong, summary
+from tensorlaws._core.findings import Finding, Unfit, Waived, Wrong, summary
 from tensorlaws._law import Trial
 from tensorlaws._offload import models, vocabulary
 from tensorlaws._offload.program import Program

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tensorlaws._settings import UsageError
+from tensorlaws._core.errors import UsageError
 
 
 def join(store: dist.Store, rank: int, size: int, device: torch.device, timeout: float) -> None:

@@ -1,9 +1,9 @@
 """The programs of the rank laws: mostly those of one process that also suit a shared batch."""
 
+from tensorlaws._core.profile import Profile
 from tensorlaws._offload import catalog, templates
 from tensorlaws._offload.program import Program, programs_in
 from tensorlaws._offload.scenarios import access, backward, isolation, recovery, saving, updates
-from tensorlaws._settings import Profile
 from tensorlaws._subjects.offload import OffloadSubject
 
 # Scenarios that see nothing that depends on which rows a rank has, with their laws' promises.

@@ -17,7 +17,8 @@ from typing import TextIO
 import torch
 import torch.distributed as dist
 
-from tensorlaws._findings import Finding, summary
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import Finding, summary
 from tensorlaws._lanes import open_lane
 from tensorlaws._law import Trial
 from tensorlaws._offload.memory import bytes_held
@@ -27,7 +28,6 @@ from tensorlaws._offload.stage import Stage
 from tensorlaws._offload.values import Seen
 from tensorlaws._ranks.group import join
 from tensorlaws._run.trials import open_trial
-from tensorlaws._settings import UsageError
 from tensorlaws._subjects.offload import OffloadSubject
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from tensorlaws._findings import Crash, Refused, Unfit, Wrong
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import Crash, Refused, Unfit, Wrong
 from tensorlaws._law import Trial
 from tensorlaws._offload.program import Program
 from tensorlaws._offload.running import compare, require, run
@@ -16,7 +17,6 @@ from tensorlaws._offload.stage import PLAIN, Stage
 from tensorlaws._offload.values import Seen
 from tensorlaws._ranks.rank import Ending, Request
 from tensorlaws._ranks.team import Team, team_for
-from tensorlaws._settings import UsageError
 from tensorlaws._subjects.offload import OffloadSubject
 
 Engine = Trial[OffloadSubject]

@@ -19,11 +19,11 @@ from typing import Any
 from unittest import mock
 
 from tensorlaws import _targets
-from tensorlaws._findings import Crash
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import Crash
 from tensorlaws._offload.stage import PLANNED_DEATH
 from tensorlaws._private.offload import SLOW_IMPORTS
 from tensorlaws._ranks.rank import Ending, Request, serve, where_stuck
-from tensorlaws._settings import UsageError
 
 START_SECONDS = 300  # for imports and the adapter's first use
 GRACE_SECONDS = 1  # after one rank's error, for the others to come to theirs

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tensorlaws._findings import Crash, Finding, Refused, Unfit, Wrong, crash_from, summary
+from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Wrong, crash_from, summary
 from tensorlaws._law import Trial
 from tensorlaws._recorder import containers
 from tensorlaws._recorder.notes import FORM, Note, difference, notes

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorlaws._core.result import FAULTS, Result
 from tensorlaws._report import files
 from tensorlaws._report.model import Report, job_of
-from tensorlaws._result import FAULTS, Result
 
 FAILS = "fails"  # the standing of a result that fails the run without being a fault
 # A baseline leaves out the other verdicts: no later result is judged by them.

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorlaws import _targets
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.result import FAULTS, VERDICTS, Result
 from tensorlaws._report.model import Report, Shard
-from tensorlaws._result import FAULTS, VERDICTS, Result
-from tensorlaws._settings import UsageError
 
 FORMAT = 1
 

@@ -4,10 +4,10 @@ import fnmatch
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from tensorlaws._core.result import FAULTS, Result
 from tensorlaws._law import family
 from tensorlaws._report.baseline import FAILS, Baseline, Job, standing
 from tensorlaws._report.model import Report, by_cause, counted, first_few, grouped, job_of
-from tensorlaws._result import FAULTS, Result
 
 # For each way to fail, the earlier standings that excuse it. A crash does not excuse a wrong
 # answer, which is silent and so worse.

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from tensorlaws._subjects.base import Subject
+from tensorlaws._core.subject import Subject
 
 # Every report gives these versions, or they are no subject's home.
 _COMMON = {"torch", "tensorlaws", "hypothesis", "pytest", "numpy", *sys.stdlib_module_names}

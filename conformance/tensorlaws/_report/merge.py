@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.result import Result
 from tensorlaws._report.files import read_report
 from tensorlaws._report.model import Report, first_few, grouped, job_of
-from tensorlaws._result import Result
-from tensorlaws._settings import UsageError
 
 Parts = list[tuple[Path, Report]]
 

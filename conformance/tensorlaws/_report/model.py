@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import TypeVar
 
+from tensorlaws._core.result import VERDICTS, Result
 from tensorlaws._lanes import LANES
-from tensorlaws._result import VERDICTS, Result
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorlaws._settings import UsageError
+from tensorlaws._core.errors import UsageError
 
 
 def check_writable(option: str, path: Path) -> None:

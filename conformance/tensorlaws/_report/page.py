@@ -6,12 +6,12 @@ from typing import Any
 
 import jinja2
 
+from tensorlaws._core.result import Result
 from tensorlaws._law import all_laws, family
 from tensorlaws._report import model
 from tensorlaws._report.judgement import Judgement
 from tensorlaws._report.model import by_cause, grouped, severity
 from tensorlaws._report.text import printable
-from tensorlaws._result import Result
 
 # An op that passes some law is supported, whatever other laws could not try it.
 _OP_ORDER = ("wrong", "crash", "known", "inherited", "pass", "unsupported", "not_exercised")

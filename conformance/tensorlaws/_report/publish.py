@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tensorlaws._core.errors import UsageError
 from tensorlaws._report import files, markdown, outputs, page, text
 from tensorlaws._report.baseline import Baseline
 from tensorlaws._report.judgement import Judgement, judge
 from tensorlaws._report.model import Report
 from tensorlaws._run import repro
-from tensorlaws._settings import UsageError
 
 _RENDERERS: dict[str, Callable[[Judgement], str]] = {
     "--json": lambda judgement: files.to_json(judgement.report),

@@ -4,9 +4,9 @@ import re
 import textwrap
 from collections.abc import Iterable
 
+from tensorlaws._core.result import Result
 from tensorlaws._report.judgement import Change, Judgement
 from tensorlaws._report.model import Report, by_cause, first_few, label
-from tensorlaws._result import Result
 
 # Control characters, those that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

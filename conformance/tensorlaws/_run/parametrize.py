@@ -10,15 +10,16 @@ from typing import Any
 import pytest
 
 from tensorlaws import _targets
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.profile import PROFILES
+from tensorlaws._core.result import Result
+from tensorlaws._core.subject import Subject
 from tensorlaws._lanes import check_lane
 from tensorlaws._law import all_laws, family, matching
 from tensorlaws._report.text import describe_failures
-from tensorlaws._result import Result
 from tensorlaws._run.repro import write_scripts
 from tensorlaws._run.supervisor import Job, supervisor
 from tensorlaws._run.verdicts import check_known
-from tensorlaws._settings import PROFILES, UsageError
-from tensorlaws._subjects.base import Subject
 
 
 @functools.cache

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorlaws._core.errors import UsageError
 from tensorlaws._law import matching
 from tensorlaws._run.supervisor import Job, supervisor
-from tensorlaws._settings import UsageError
 
 
 @dataclass(frozen=True)

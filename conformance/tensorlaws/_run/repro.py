@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorlaws._findings import Crash, Refused, Wrong
+from tensorlaws._core.findings import Crash, Refused, Wrong
+from tensorlaws._core.result import Result
 from tensorlaws._law import Trial, all_laws
 from tensorlaws._report.text import printable
-from tensorlaws._result import Result
 from tensorlaws._run.search import attempt
 from tensorlaws._run.trials import open_trial
 

@@ -9,9 +9,9 @@ from typing import Any
 import hypothesis
 from hypothesis.strategies import SearchStrategy
 
-from tensorlaws._findings import Crash, Finding, Refused, Unfit, Wrong
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Wrong
 from tensorlaws._law import Cases, Law, Trial
-from tensorlaws._settings import UsageError
 
 
 def attempt(law: Law, trial: Trial[Any], case: Any) -> Finding | None:

@@ -11,9 +11,9 @@ from typing import Any
 
 import pytest
 
-from tensorlaws._result import Result
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.result import Result
 from tensorlaws._run.supervisor import Job, supervisor
-from tensorlaws._settings import UsageError
 
 _TEST_FILE = """\
 from tensorlaws._run.session import pytest_generate_tests, test_job

@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorlaws import _targets
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.profile import PROFILES
+from tensorlaws._core.result import Result
 from tensorlaws._law import all_laws
-from tensorlaws._result import Result
-from tensorlaws._settings import PROFILES, UsageError
 
 SETUP_SECONDS = 600  # for imports, and for whatever a law does between its cases
 MAX_DEATHS = 8  # of one law: each costs a new process, so the law's other ops are then given up

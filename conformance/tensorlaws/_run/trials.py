@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from tensorlaws import _targets
-from tensorlaws._findings import crash_from
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import crash_from
+from tensorlaws._core.profile import PROFILES
 from tensorlaws._lanes import open_lane
 from tensorlaws._law import Trial
-from tensorlaws._settings import PROFILES, UsageError
 
 
 def open_trial(

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tensorlaws._findings import Waived
+from tensorlaws._core.findings import Waived
+from tensorlaws._core.result import FAULTS, Result
+from tensorlaws._core.subject import KNOWN_KEY, Subject
 from tensorlaws._lanes import LANES
 from tensorlaws._law import Law, Trial, all_laws
-from tensorlaws._result import FAULTS, Result
 from tensorlaws._run import repro
 from tensorlaws._run.search import Tally, search, verdict_of
-from tensorlaws._subjects.base import KNOWN_KEY, Subject
 
 
 def results_of(law: Law, trial: Trial[Any], op: str | None, skip: int) -> Iterator[Result]:

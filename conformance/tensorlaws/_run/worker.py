@@ -21,13 +21,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tensorlaws import _targets
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.result import Result
 from tensorlaws._lanes import open_lane
 from tensorlaws._law import Trial, all_laws
 from tensorlaws._report.libraries import libraries_of
-from tensorlaws._result import Result
 from tensorlaws._run import verdicts
 from tensorlaws._run.trials import open_trial
-from tensorlaws._settings import UsageError
 
 
 class Server:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tensorlaws._findings import Crash, Refused
+from tensorlaws._core.findings import Crash, Refused
 from tensorlaws._state.runner import Call
 from tensorlaws._state.snapshots import Payload, Snapshot, difference
 from tensorlaws._subjects.state import StateSubject

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensorlaws import sim
 from tensorlaws._allocation import out_of_memory, own_garbage
-from tensorlaws._findings import Finding, Refused, Wrong, summary
+from tensorlaws._core.findings import Finding, Refused, Wrong, summary
 from tensorlaws._law import Trial
 from tensorlaws._state.programs import Program, Step
 from tensorlaws._state.snapshots import Payload, Snapshot

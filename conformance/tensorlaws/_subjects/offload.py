@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from tensorlaws._core.subject import Subject
 from tensorlaws._offload.models import BUDGET, Net
 from tensorlaws._ranks.group import join_alone
-from tensorlaws._subjects.base import Subject
 
 MAX_RANKS = 64
 

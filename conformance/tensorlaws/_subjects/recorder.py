@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tensorlaws._findings import crash_from
-from tensorlaws._subjects.base import Subject
+from tensorlaws._core.findings import crash_from
+from tensorlaws._core.subject import Subject
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

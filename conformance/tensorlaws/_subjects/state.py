@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._findings import Refused, crash_from
-from tensorlaws._subjects.base import Subject
+from tensorlaws._core.findings import Refused, crash_from
+from tensorlaws._core.subject import Subject
 
 _ESSENTIAL = ("state", "payload", "trans_state")
 _ROLES = (

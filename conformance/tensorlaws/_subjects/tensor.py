@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._findings import crash_from, summary
-from tensorlaws._subjects.base import Subject
+from tensorlaws._core.findings import crash_from, summary
+from tensorlaws._core.subject import Subject
 
 Shape = tuple[int, ...]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tensorlaws._findings import Finding, Refused, Unfit, Wrong, summary
-from tensorlaws._settings import UsageError
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import Finding, Refused, Unfit, Wrong, summary
 from tensorlaws._subjects.tensor import TensorSubject
 from tensorlaws._tensor import controls
 from tensorlaws._tensor.oracle import Oracle

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tensorlaws._findings import Wrong
+from tensorlaws._core.findings import Wrong
 from tensorlaws._tensor.seen import TOLERANCES, excerpt, mismatches, snapshot
 
 State = dict[str, tuple[Tensor, bool]]  # a copy of each tensor, and whether it goes with its owner

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tensorlaws._findings import Finding, Inherited, Refused, Waived
+from tensorlaws._core.findings import Finding, Inherited, Refused, Waived
 from tensorlaws._law import Cases, Trial, register
 from tensorlaws._subjects.tensor import TensorSubject
 from tensorlaws._tensor import controls

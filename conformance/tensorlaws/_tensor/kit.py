@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tensorlaws._findings import Finding
+from tensorlaws._core.findings import Finding
 from tensorlaws._law import Cases
 from tensorlaws._tensor import catalog, controls, opinfo
 from tensorlaws._tensor.calls import Call, build, by_op

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._findings import Unfit
+from tensorlaws._core.findings import Unfit
 from tensorlaws._subjects.tensor import TensorSubject
 from tensorlaws._tensor.round_trips import round_trip
 from tensorlaws._tensor.seen import snapshot

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._findings import Refused, Wrong, summary
+from tensorlaws._core.findings import Refused, Wrong, summary
 from tensorlaws._subjects.tensor import TensorSubject
 from tensorlaws._tensor.seen import snapshot
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorlaws._allocation import allocated
-from tensorlaws._findings import Refused, Unfit, Wrong, summary
+from tensorlaws._core.findings import Refused, Unfit, Wrong, summary
 from tensorlaws._lanes import failing_allocation
 from tensorlaws._subjects.tensor import TensorSubject
 from tensorlaws._tensor.extras import State, check_state

@@ -1,8 +1,6 @@
-"""How hard a run tries, and the error for a run that cannot start."""
+"""How hard a run tries."""
 
 from dataclasses import dataclass
-
-from tensorlaws._core.errors import UsageError as UsageError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import torch
 
-_SUITE = f"{Path(__file__).parent}{os.sep}"
+_SUITE = f"{Path(__file__).parents[1]}{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 # The parts of torch that every call passes through, as opposed to its own subclasses.
 _PLUMBING = re.compile(rf"{re.escape(_TORCH)}(\w+\.py$|(nn|autograd|utils)\W)")

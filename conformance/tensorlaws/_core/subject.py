@@ -7,8 +7,8 @@ from typing import ClassVar, NoReturn
 
 import torch
 
-from tensorlaws._findings import Finding, Refused, crash_from, summary
-from tensorlaws._settings import UsageError
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import Finding, Refused, crash_from, summary
 
 KNOWN_KEY = re.compile(r"(?P<law>[\w.]+)(\[(?P<op>[^\]]+)\])?(@(?P<lane>\w+))?")
 
