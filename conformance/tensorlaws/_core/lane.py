@@ -95,8 +95,8 @@ class Lane:
         """Whether a kernel's error has left the device unusable for the rest of this process."""
         try:
             self.synchronize()
-        except torch.AcceleratorError:
-            return True
+        except RuntimeError as error:  # on sim, a wait can also report a race
+            return isinstance(error, torch.AcceleratorError)
         return False
 
 

@@ -93,6 +93,13 @@ def redispatcher(op: Any) -> Callable[..., Any]:
     return op._handle.redispatch_boxed
 
 
+def count_flops(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+    """By torch's formulas, which cover matrix products, convolutions and attention. Else 0."""
+    formulas = torch_name("torch.utils.flop_counter:flop_registry")
+    formula = formulas.get(getattr(torch.ops.aten, "mm" if name == "_int_mm" else name))
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
 # Dispatch keys
 
 

@@ -6,7 +6,17 @@ from typing import Any, NoReturn
 import torch
 
 from tensorlaws._private import sim as private
-from tensorlaws.sim import _host, _mixing, _random, _streams, _tensors, _watch
+from tensorlaws.sim import (
+    _costs,
+    _in_flight,
+    _mixing,
+    _random,
+    _recording,
+    _streams,
+    _tensors,
+    _watch,
+)
+from tensorlaws.sim._cuda_kernels import KERNELS
 from tensorlaws.sim._regions import Region, region_of
 from tensorlaws.sim._registry import kernel, register, sim_kernels
 from tensorlaws.sim._schemas import Schema, Slot, schema
@@ -44,17 +54,21 @@ def run(overload: str, /, *args: Any, **kwargs: Any) -> Any:
         op.restore_numbers(operands)
     if "device" in kwargs:
         _streams.check_device(options.pop("device"))
+    compute = KERNELS.get(overload, op.call)
     try:
         if op.seeded:
             with _random.as_default_generator():
-                result = op.call(*operands, **options)
+                on_host = compute(*operands, **options)
         else:
-            result = op.call(*operands, **options)
+            on_host = compute(*operands, **options)
     finally:
         call.follow_outputs()
-    result = call.lift(result)
-    if call.synchronizes:
-        _host.wait_for(call.timeline.now())
+    result = call.lift(on_host)
+    if _recording.active:
+        touched = [alias for alias, _ in call.storages]
+        _streams.charge(call.access, _costs.of_kernel(op.name, operands, options, on_host, touched))
+    if call.host_target is not None or op.blocks_host(args, kwargs):
+        _streams.block_host(op.name, call.timeline.now())
     return result
 
 
@@ -65,7 +79,6 @@ class _Call:
         self.op = op
         self.access = _streams.launch(op.name)
         self.timeline = self.access.timeline
-        self.synchronizes = op.synchronizes
         self.has_numbers = False
         self.has_host_operands = False
         self.host_target: torch.Tensor | None = None
@@ -78,14 +91,10 @@ class _Call:
         if not isinstance(value, torch.Tensor):
             self.has_numbers |= value is not None
             return value
-        if slot.name == "indices" and self.op.name in _mixing.INDEXING:
-            # CUDA uploads CPU indices, and reads back how many elements a mask selects.
-            is_mask = value.dtype in (torch.bool, torch.uint8)
-            self.synchronizes |= value.is_cpu or (is_mask and self.op.name == "index")
         if value.is_cpu:
-            _host.touch(value, self.op.name, slot.written)
+            _in_flight.touch(value, self.op.name, slot.written)
             if slot.written:
-                self.host_target, self.synchronizes = value, True
+                self.host_target = value
             self.has_host_operands = True
             return value
         storage, region = value.untyped_storage(), region_of(value)

@@ -5,8 +5,18 @@ from typing import Any
 import torch
 
 from tensorlaws._private import sim as private
-from tensorlaws.sim import _compute, _host, _streams, _tensors, _watch
-from tensorlaws.sim._regions import region_of
+from tensorlaws.sim import (
+    _compute,
+    _costs,
+    _in_flight,
+    _pinning,
+    _recording,
+    _streams,
+    _tensors,
+    _watch,
+)
+from tensorlaws.sim._ordering import Access
+from tensorlaws.sim._regions import region_of, span
 from tensorlaws.sim._registry import kernel, register
 from tensorlaws.sim._schemas import schema
 
@@ -27,17 +37,44 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     block = _tensors.block_of(on_device.untyped_storage(), timeline)
     alias = _tensors.host_alias(on_device, block, region)
     block.touch(access, region, writes=uploads)
-    _host.begin_copy(on_host, access, writes=not uploads)
+    _in_flight.begin_copy(on_host, access, downloads=not uploads)
     if uploads:
         alias.copy_(on_host)
     else:
         on_host.copy_(alias)
+    if _recording.active:
+        _time_transfer(access, on_host, alias, uploads, non_blocking)
     if non_blocking:
         _watch.start()
-        _host.leave_in_flight(on_host, access, writes=not uploads)
+        _in_flight.leave_in_flight(on_host, access, downloads=not uploads)
     elif on_device.numel():
-        _host.wait_for(timeline.now())
+        _streams.block_host("blocking copy", timeline.now())
     return target
+
+
+def _time_transfer(
+    access: Access,
+    on_host: torch.Tensor,
+    on_device: torch.Tensor,
+    uploads: bool,
+    non_blocking: bool,
+) -> None:
+    """CUDA converts dtypes on the device for a ``non_blocking`` copy, and else on the host."""
+    count = (on_device if uploads else on_host).numel()
+    itemsize = (on_host if non_blocking else on_device).element_size()
+    _streams.charge(access, _costs.of_transfer(count * itemsize, uploads))
+    if non_blocking and count and not _is_direct(on_host, on_device):
+        # Only the clock counts this as a wait. CUDA does not promise it, so it excuses no race.
+        for recording in _recording.active:
+            recording.host_waits("copy through pageable memory", access.timeline.now())
+
+
+def _is_direct(on_host: torch.Tensor, on_device: torch.Tensor) -> bool:
+    """Whether the link reaches the host tensor itself, and no temporary in pageable memory."""
+    if not _pinning.is_pinned(on_host) or on_host.numel() != on_device.numel():
+        return False
+    alike = (on_host.stride(), on_host.dtype) == (on_device.stride(), on_device.dtype)
+    return on_host.is_contiguous() or (alike and span(region_of(on_host)) == on_host.nbytes)
 
 
 def _to_copy(
@@ -69,5 +106,5 @@ def _to_copy(
         storage = _tensors.adopt_storage(target, _streams.current_timeline())
         target = _tensors.sim_alias(target, storage, region_of(target))
     elif non_blocking or pin_memory:
-        _host.pin(target)
+        _pinning.pin(target)
     return _copy(target, source, non_blocking)

@@ -11,10 +11,10 @@ from tensorlaws.sim import (
     _compute,
     _copies,
     _generic,
-    _host,
     _layers,
     _metadata,
     _module,
+    _pinning,
     _storages,
 )
 
@@ -63,7 +63,7 @@ def _earlier_backward_passes() -> int:
 def _register() -> None:
     private.register_backend("sim", _module)
     # _compute comes late, since it takes every op that has no kernel yet.
-    for part in (_metadata, _copies, _layers, _compute, _host, _autocast):
+    for part in (_metadata, _copies, _layers, _compute, _pinning, _autocast):
         part.register_all()
     _storages.patch()
     _backward.patch()

@@ -6,6 +6,7 @@ never refers back to its storage, so it dies with the last tensor, without the c
 """
 
 import operator
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from dataclasses import dataclass
 import torch
 
 from tensorlaws._private.sim import hide_from_compiler
-from tensorlaws.sim._ordering import Access, History, RaceError, Timeline, lock
-from tensorlaws.sim._regions import Region
+from tensorlaws.sim._history import History
+from tensorlaws.sim._index import Intervals
+from tensorlaws.sim._ordering import Access, RaceError, Timeline, lock
+from tensorlaws.sim._regions import Region, footprint_at
 
 
 @dataclass
@@ -117,6 +120,16 @@ def fail_allocation(after: int = 0) -> Iterator[None]:
         ledger.fuses.remove(fuse)
 
 
+_MANY_STREAMS = 32  # as many as CUDA has of one priority
+_blocks: "Intervals[weakref.ref[Block]]" = Intervals()
+
+
+def block_at(address: int) -> "Block | None":
+    """The live allocation that holds an address."""
+    with lock:
+        return next(filter(None, (block() for block in _blocks.meeting(address, 1))), None)
+
+
 class Block:
     """One allocation.
 
@@ -124,34 +137,41 @@ class Block:
     may be any memory freed to that pool. So writing it races with unordered uses of that memory.
     """
 
-    __slots__ = ("announced", "history", "host", "nbytes", "pool", "reused")
-
     def __init__(self, host: torch.Tensor, nbytes: int, pool: Timeline) -> None:
         """Take over ``nbytes`` that the ledger was charged, at the start of ``host``'s storage."""
         self.host = host
+        self.address = host.untyped_storage().data_ptr()
         self.nbytes = nbytes
         self.pool = pool
+        self.owner: Block | None = None  # of the memory, if this block only borrows it
         self.reused = pool.freed if nbytes else {}
         self.history = History()
-        self.announced: tuple[Timeline, ...] = ()  # by record_stream
+        self.announced: set[Timeline] = set()  # by record_stream
+        self._key = weakref.ref(self)
+        if nbytes:
+            with lock:
+                _blocks.add(self._key, self.address, nbytes)
 
     def touch(self, access: Access, region: Region, writes: bool) -> None:
+        owner = self.owner or self
         with lock:
-            if writes and self.reused:
-                self._check_reuse(access)
-            self.history.check(access, region, writes)
-            self.history.add(access, region, writes)
+            if writes and owner.reused:
+                owner._check_reuse(access)
+            owner.history.add(access, footprint_at(self.address, region), writes)
             for timeline in access.sharers:
-                self.announce(timeline)
+                owner.announce(timeline)
 
     def announce(self, timeline: Timeline) -> None:
-        """Keep this block from reuse until that stream has finished with it."""
-        if timeline is not self.pool and timeline not in self.announced:
-            self.announced += (timeline,)
+        """Keep this block from reuse until that stream has finished with it.
+
+        As on CUDA, this does nothing through a storage that borrows its memory.
+        """
+        if timeline is not self.pool:
+            self.announced.add(timeline)
 
     def _check_reuse(self, access: Access) -> None:
         for timeline, earlier in self.reused.items():
-            if timeline is access.timeline or earlier.tick <= access.timeline.horizon(timeline):
+            if access.timeline.comes_after(earlier):
                 continue
             if timeline is self.pool:
                 remedy = f"Make {access.timeline.name} wait for {timeline.name} after allocating."
@@ -171,10 +191,14 @@ class Block:
             return
         with lock:
             ledger.refund(self.nbytes)
-            freed = {k: last for k, last in self.pool.freed.items() if last.tick > k.finished}
-            for timeline, entries in self.history.by_stream.items():
-                last = next(reversed(entries.values()))
-                later = timeline not in freed or last.tick > freed[timeline].tick
+            _blocks.remove(self._key, self.address, self.nbytes)
+            freed = {k: last for k, last in self.pool.freed.items() if not last.is_finished()}
+            for timeline, last in self.history.last.items():
+                later = timeline not in freed or last.position > freed[timeline].position
                 if later and timeline not in self.announced:
                     freed[timeline] = last
+            if len(freed) > _MANY_STREAMS:
+                # Each allocation goes through these, so drop the streams that the pool waited for.
+                pool = self.pool
+                freed = {k: v for k, v in freed.items() if k is pool or not pool.comes_after(v)}
             self.pool.freed = freed

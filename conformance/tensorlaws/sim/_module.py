@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from tensorlaws.sim._costs import of_sleep
 from tensorlaws.sim._memory import ledger
 from tensorlaws.sim._random import generator
 from tensorlaws.sim._streams import (
     Event,
     Stream,
     StreamContext,
+    charge,
     check_device,
     current_stream,
     default_stream,
@@ -68,7 +70,7 @@ def stream(stream: Stream | None) -> StreamContext:
 
 def _sleep(cycles: int) -> None:
     """As ``torch.cuda._sleep``: keep the current stream busy."""
-    launch("sleep")
+    charge(launch("sleep"), of_sleep(cycles))
 
 
 def memory_allocated(device: Any = None) -> int:

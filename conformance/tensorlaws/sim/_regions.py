@@ -1,4 +1,4 @@
-"""Which bytes of its storage a tensor covers."""
+"""Which bytes a tensor covers."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-# Offset, shape and stride in elements, then the bytes in an element. Every op makes a few, so it
-# is a bare tuple.
+# Every op makes a few of these, so they are bare tuples.
+# Within a storage: offset, shape and stride in elements, then the bytes in an element.
 Region = tuple[int, tuple[int, ...], tuple[int, ...], int]
+# The same with an address in place of the offset, so that it does not matter through which of
+# several storages over the same memory a tensor reaches it.
+Footprint = tuple[int, tuple[int, ...], tuple[int, ...], int]
 
 
 def region_of(tensor: torch.Tensor) -> Region:
@@ -16,27 +19,38 @@ def region_of(tensor: torch.Tensor) -> Region:
     return offset, tensor.shape, tensor.stride(), tensor.element_size()
 
 
-def bytes_needed(region: Region) -> int:
-    """The size of the smallest storage that holds the region."""
+def footprint_at(address: int, region: Region) -> Footprint:
+    """The footprint of a region whose storage starts at ``address``."""
     offset, shape, stride, itemsize = region
+    return address + offset * itemsize, shape, stride, itemsize
+
+
+def span(footprint: Footprint) -> int:
+    """The bytes from its first to its last, gaps included."""
+    _, shape, stride, itemsize = footprint
     if 0 in shape:
         return 0
-    last = offset + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-    return (last + 1) * itemsize
+    return (1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))) * itemsize
 
 
-def overlap(a: Region, b: Region) -> bool:
-    """Whether two regions of one storage share a byte. Interleaved ones may not."""
-    if bytes_needed(a) <= b[0] * b[3] or bytes_needed(b) <= a[0] * a[3]:
+def bytes_needed(region: Region) -> int:
+    """The size of the smallest storage that holds the region."""
+    length = span(region)
+    return length and region[0] * region[3] + length
+
+
+def overlap(a: Footprint, b: Footprint) -> bool:
+    """Whether two footprints share a byte. Interleaved ones may not."""
+    if max(a[0], b[0]) >= min(a[0] + span(a), b[0] + span(b)):
         return False
-    return a == b or np.shares_memory(_phantom(a), _phantom(b))
+    return a[0] == b[0] or np.shares_memory(as_array(a), as_array(b))
 
 
-def _phantom(region: Region) -> np.ndarray:
-    """An array of this layout at a made-up address, for numpy's exact solver. It is never read."""
-    offset, shape, stride, itemsize = region
+def as_array(footprint: Footprint) -> np.ndarray:
+    """A read-only array over these bytes. It does not keep them alive."""
+    address, shape, stride, itemsize = footprint
     interface = {
-        "data": (4096 + offset * itemsize, True),
+        "data": (address, True),
         "shape": tuple(shape),
         "strides": tuple(step * itemsize for step in stride),
         "typestr": f"|V{itemsize}",

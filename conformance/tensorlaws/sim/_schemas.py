@@ -12,6 +12,7 @@ from tensorlaws._private import sim as private
 _ALSO_SYNCHRONIZE = {"_linalg_check_errors", "linalg_eig", "linalg_eigh", "_linalg_eigh"}
 _SYNCHRONIZING_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _NUMBER = (int, float, complex)
+_MASKS = (torch.bool, torch.uint8)
 
 
 class Slot(NamedTuple):
@@ -35,10 +36,8 @@ class Schema:
             if "Tensor" in str(argument.type)
         ]
         self.seeded = torch.Tag.nondeterministic_seeded in op.tags
-        # index is tagged for the sake of masks, which are judged call by call.
-        self.synchronizes = self.name in _ALSO_SYNCHRONIZE or (
-            self.name != "index" and not _SYNCHRONIZING_TAGS.isdisjoint(op.tags)
-        )
+        tagged = not _SYNCHRONIZING_TAGS.isdisjoint(op.tags)
+        self._synchronizes = tagged or self.name in _ALSO_SYNCHRONIZE
         self.call_accepts_numbers = private.accepts_numbers(self.name)  # redispatch never does
 
     def tensors(self, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[torch.Tensor, Slot]]:
@@ -47,6 +46,20 @@ class Schema:
             for item in value if isinstance(value, list) else (value,):
                 if isinstance(item, torch.Tensor):
                     yield item, slot
+
+    def blocks_host(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether CUDA makes the host wait for the current stream in this call."""
+        if self.name in ("index", "_index_put_impl_"):
+            # It uploads CPU indices, and reads back how many elements a mask selects.
+            indices = [index for index in args[1] if index is not None]
+            fills = self.name != "index" and len(indices) == 1 and args[2].numel() == 1
+            return any(i.is_cpu or (i.dtype in _MASKS and not fills) for i in indices)
+        if self.name == "repeat_interleave":
+            return kwargs.get("output_size") is None
+        if self.name == "histc":  # it reads back the range, unless it is given one
+            low, high = (*args[2:], 0, 0)[:2]
+            return bool(low == high)
+        return self._synchronizes
 
     def has_numbers(self, args: Any) -> bool:
         return any(p < len(args) and isinstance(args[p], _NUMBER) for p, _, _ in self.slots)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorlaws._private import sim as private
-from tensorlaws.sim import _host, _poison
-from tensorlaws.sim._ordering import Access, Clock, Timeline, busy, lock
+from tensorlaws.sim import _in_flight, _poison, _recording
+from tensorlaws.sim._costs import Cost
+from tensorlaws.sim._ordering import Access, Moment, Timeline, everything, finish, lock
 
 _ids = itertools.count()
 _timelines: "weakref.WeakValueDictionary[int, Timeline]" = weakref.WeakValueDictionary()
@@ -30,6 +31,28 @@ def check_device(device: Any) -> None:
         raise RuntimeError(f"invalid device ordinal {device}: sim has one device, sim:0")
 
 
+def block_host(why: str, moment: Moment | None) -> None:
+    """The host waits for a moment, or without one, for all streams."""
+    _poison.check()
+    with lock:
+        for recording in _recording.active:
+            recording.host_waits(why, moment)
+        finish(everything() if moment is None else moment.batches)
+        _in_flight.land_finished()
+
+
+def charge(access: Access, cost: Cost) -> None:
+    """Tell the modelled clock what a launched op costs."""
+    for recording in _recording.active:
+        recording.charge(access, cost)
+
+
+def _wait(timeline: Timeline, moment: Moment) -> None:
+    timeline.wait(moment)
+    for recording in _recording.active:
+        recording.stream_waits(timeline, moment)
+
+
 class _Progress:
     """Answers ``query()``. Work is unfinished when first asked about and finished the next time.
 
@@ -37,12 +60,12 @@ class _Progress:
     """
 
     def __init__(self) -> None:
-        self._asked: Clock = {}
+        self._asked = Moment()
 
-    def query(self, clock: Clock) -> bool:
-        _host.wait_for(self._asked)
-        self._asked = clock
-        return all(tick <= timeline.finished for timeline, tick in clock.items())
+    def query(self, moment: Moment) -> bool:
+        block_host("query", self._asked)
+        self._asked = moment
+        return moment.batches.are_finished()
 
 
 class Event:
@@ -55,25 +78,25 @@ class Event:
             raise NotImplementedError("sim events cannot be shared between processes")
         self._timed = enable_timing
         self._time: float | None = None
-        self._clock: Clock = {}
+        self._moment = Moment()
         self._progress = _Progress()
 
     @private.hide_from_compiler
     def record(self, stream: "Stream | None" = None) -> None:
-        self._clock = (timeline_of(stream) if stream else current_timeline()).now()
+        self._moment = (timeline_of(stream) if stream else current_timeline()).now()
         self._time = time.perf_counter()
 
     @private.hide_from_compiler
     def wait(self, stream: "Stream | None" = None) -> None:
-        (timeline_of(stream) if stream else current_timeline()).wait(self._clock)
+        _wait(timeline_of(stream) if stream else current_timeline(), self._moment)
 
     @private.hide_from_compiler
     def query(self) -> bool:
-        return self._progress.query(self._clock)
+        return self._progress.query(self._moment)
 
     @private.hide_from_compiler
     def synchronize(self) -> None:
-        _host.wait_for(self._clock)
+        block_host("Event.synchronize", self._moment)
 
     def elapsed_time(self, end_event: "Event") -> float:
         """Milliseconds of host time between the two records."""
@@ -111,7 +134,7 @@ class Stream(torch.Stream):
         event.wait(self)
 
     def wait_stream(self, stream: Any) -> None:
-        self._timeline.wait(timeline_of(stream).now())
+        _wait(self._timeline, timeline_of(stream).now())
 
     def record_event(self, event: Any = None) -> Any:
         event = Event() if event is None else event
@@ -122,7 +145,7 @@ class Stream(torch.Stream):
         return self._progress.query(self._timeline.now())
 
     def synchronize(self) -> None:
-        _host.wait_for(self._timeline.now())
+        block_host("Stream.synchronize", self._timeline.now())
 
     def __enter__(self) -> "Stream":
         context = StreamContext(self)
@@ -213,9 +236,13 @@ def launch(op: str) -> Access:
     _poison.check()
     current, caller = _current_and_caller()
     if current is caller:
-        return current._timeline.queue(op)
-    access = current._timeline.queue(op, (current._timeline, caller._timeline))
-    caller.wait_stream(current)
+        access = current._timeline.queue(op)
+    else:
+        access = current._timeline.queue(op, (current._timeline, caller._timeline))
+    for recording in _recording.active:
+        recording.launch(access)
+    if current is not caller:
+        caller.wait_stream(current)
     return access
 
 
@@ -268,5 +295,4 @@ class StreamContext:
 @private.hide_from_compiler
 def synchronize(device: Any = None) -> None:
     check_device(device)
-    with lock:
-        _host.wait_for({timeline: timeline.tick for timeline in busy})
+    block_host("synchronize", None)

@@ -6,8 +6,8 @@ Everything here runs inside a kernel: see ``_registry.kernel``.
 import torch
 
 from tensorlaws._private import sim as private
-from tensorlaws.sim import _streams
-from tensorlaws.sim._memory import Block, ledger
+from tensorlaws.sim import _costs, _streams
+from tensorlaws.sim._memory import Block, block_at, ledger
 from tensorlaws.sim._ordering import Timeline
 from tensorlaws.sim._regions import Region
 
@@ -27,6 +27,7 @@ def block_of(storage: torch.UntypedStorage, timeline: Timeline) -> Block:
             raise RuntimeError("this sim tensor has no memory: it is a wrapper that holds no data")
         borrowed = private.storage_at(storage.data_ptr(), CPU, storage.nbytes())
         block = Block(_over(borrowed, torch.uint8), 0, timeline)
+        block.owner = block_at(storage.data_ptr())
         setattr(storage, _BLOCK, block)
     return block
 
@@ -82,6 +83,7 @@ def resize_storage(storage: torch.UntypedStorage, nbytes: int) -> None:
         access, region = _streams.launch("resize_"), (0, (kept,), (1,), 1)
         old.touch(access, region, writes=False)
         new.touch(access, region, writes=True)
+        _streams.charge(access, _costs.of_memory_traffic(2 * kept))
         host[:kept] = _over(memory, torch.uint8).as_strided((kept,), (1,))
     private.repoint(storage, host.untyped_storage().data_ptr(), nbytes)
     setattr(storage, _BLOCK, new)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tensorlaws._private import sim as private
-from tensorlaws.sim import _host
+from tensorlaws.sim import _in_flight
 from tensorlaws.sim._ordering import lock
 from tensorlaws.sim._registry import library, sim_kernels
 from tensorlaws.sim._schemas import schema
@@ -46,7 +46,7 @@ def _check_and_run(overload: str, keys: Any, /, *args: Any, **kwargs: Any) -> An
     if backend == private.CPU_KEY:
         with private.no_torch_function():
             for tensor, slot in op.tensors(args, kwargs):
-                _host.touch(tensor, op.name, slot.written)
+                _in_flight.touch(tensor, op.name, slot.written)
             if op.call_accepts_numbers and op.has_numbers(args):
                 with private.bare_cpu():
                     return op.call(*args, **kwargs)
@@ -59,5 +59,5 @@ def _resolve_neg(tensor: torch.Tensor) -> torch.Tensor:
     """``tolist()`` and ``numpy()`` reach memory directly. Both call this op first."""
     with private.no_torch_function():
         if tensor.layout == torch.strided and type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            _host.touch(tensor, "tolist or numpy", writes=False)
+            _in_flight.expose(tensor)
         return tensor.clone() if tensor.is_neg() else tensor

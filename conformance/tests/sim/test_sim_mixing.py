@@ -38,6 +38,8 @@ def run(source, device):
         "X.copy_(x + 1)",
         "X.fill_(s)",
         "X.index_put_((I,), s)",
+        "X.index_put_((i,), S)",
+        "X.index_put_((i,), X.clone())",
         "X[i[0]]",
         "X.to(x)",
     ],
@@ -79,7 +81,7 @@ def test_refused(device, source):
         run(source, device)
 
 
-@pytest.mark.parametrize("source", ["X[i]", "X[m]", "X.index_put_((i,), S)"])
+@pytest.mark.parametrize("source", ["X[i]", "X[m]"])
 def test_device_indices_into_a_cpu_tensor(device, source):
     with pytest.raises(RuntimeError, match="indices should be either on cpu or on the same"):
         run(source, device)
@@ -138,3 +140,13 @@ def test_pinned(device, source):
     assert pinned.is_cpu and pinned.is_pinned()
     assert pinned.pin_memory() is pinned
     assert not pinned.clone().is_pinned()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+@pytest.mark.parametrize(
+    ("bins", "low", "high", "counts"),
+    [(4, 0, 3, [1, 2, 0, 1]), (2, 0, 0, [4, 1]), (3, 1, 7, [2, 1, 0])],
+)
+def test_histc_counts_integers_though_the_cpu_cannot(device, dtype, bins, low, high, counts):
+    found = torch.tensor([0, 1, 1, 3, 9], dtype=dtype, device=device).histc(bins, low, high)
+    assert (found.dtype, found.tolist()) == (dtype, counts)

@@ -50,7 +50,26 @@ def convolutions():
     )
 
 
+class Experts(nn.Module):
+    """Routes as transformers' mixtures of experts do, with integer counts off the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.weights = nn.Linear(8, 4), nn.Parameter(torch.randn(4, 8, 8))
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1)
+        scores, experts = self.router(tokens).max(1)
+        experts, order = experts.sort(stable=True)
+        counts = torch.histc(experts.float() if x.is_cpu else experts.int(), 4, 0, 3)
+        ends = counts.cumsum(0, dtype=torch.int32)
+        return (
+            nn.functional.grouped_mm(tokens[order], self.weights, offs=ends) * scores[order, None]
+        )
+
+
 MODELS = {
+    "experts": Experts,
     "mlp": mlp,
     "conv1d": lambda: nn.Conv1d(4, 2, 3),
     "conv2d": convolutions,

@@ -118,6 +118,24 @@ def test_a_query_that_said_no(x, side):
         x.cos()
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "x[:2].repeat_interleave(ones, output_size=2)",
+        "x.histc(2, 0, 3)",
+        "x.histc(2, max=3)",
+        "x[ones]",
+        "x.clone().__setitem__(x > 0, 0)",
+    ],
+)
+def test_ops_that_know_their_size_do_not_make_the_host_wait(x, call):
+    ones = torch.ones(2, dtype=torch.int64, device=x.device)
+    host = x.to("cpu", non_blocking=True)
+    eval(call, {"x": x, "ones": ones})
+    with race("sum", DOWNLOAD):
+        host.sum()
+
+
 def test_record_stream_orders_nothing(x, side):
     x.sin_().record_stream(side)
     with side, race("cos", "sin_"):
@@ -233,19 +251,35 @@ def test_old_accesses_are_not_forgotten(device, side):
         x[0].cos()
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_programs_race_exactly_when_no_path_orders_them(device, seed):
+def part_of_a_line(rng):
+    part = slice(rng.randrange(8), 8, rng.randrange(1, 8))
+    return lambda x: x[part]
+
+
+def part_of_a_matrix(rng):
+    """Small, and of many kinds, so that a storage gathers enough of them to be indexed."""
+    width, start = rng.choice([8, 8, 16]), rng.choice([0, 0, 3])
+    row, column = rng.randrange(7), rng.randrange(width)
+    rows = slice(row, row + rng.choice([1, 2, 8]))
+    columns = slice(column, column + rng.choice([1, 1, 3]), rng.choice([1, 2]))
+    return lambda x: x[start : start + 112].view(-1, width)[rows, columns]
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(("draw_part", "steps"), [(part_of_a_line, 80), (part_of_a_matrix, 300)])
+def test_random_programs_race_exactly_when_no_path_orders_them(device, seed, draw_part, steps):
     """The oracle keeps the whole set of earlier ops of each stream, and shares no code with sim."""
     rng = random.Random(seed)
-    x = torch.zeros(8).to(device)
+    x = torch.zeros(128).to(device)
     streams = [torch.sim.default_stream(), torch.sim.Stream(), torch.sim.Stream()]
     results = [torch.zeros(()).to(device) for _ in streams]
     before = [set() for _ in streams]
     events, accesses = [], []
-    for _ in range(60):
+    for _ in range(steps):
         index = rng.randrange(len(streams))
         stream = streams[index]
-        step = rng.choice(["read", "read", "write", "record", "record", "wait", "wait", "finish"])
+        kinds = ["read", "write", "record", "wait", "finish"]
+        [step] = rng.choices(kinds, [steps / 40, steps / 80, 2, 2, 80 / steps])
         if step == "record" or not events:
             events.append((stream.record_event(), set(before[index])))
         elif step == "wait":
@@ -257,14 +291,14 @@ def test_random_programs_race_exactly_when_no_path_orders_them(device, seed):
             event.synchronize()
             before = [known | covered for known in before]
         else:
-            part = slice(rng.randrange(8), None, rng.randrange(1, 8))
-            cells, writes = set(range(8)[part]), step == "write"
+            part = draw_part(rng)
+            cells, writes = set(part(torch.arange(128)).flatten().tolist()), step == "write"
             races = any(
                 number not in before[index] and (writes or wrote) and cells & touched
                 for number, (touched, wrote) in enumerate(accesses)
             )
             with stream, pytest.raises(RaceError) if races else contextlib.nullcontext():
-                x[part].zero_() if writes else torch.sum(x[part], 0, out=results[index])
+                part(x).zero_() if writes else torch.sum(part(x), (), out=results[index])
             if not races:
                 before[index].add(len(accesses))
                 accesses.append((cells, writes))

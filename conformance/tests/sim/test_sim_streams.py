@@ -129,6 +129,9 @@ def test_host_write_after_upload(gpu, device, host, wait):
         "x.nonzero()",
         "x[x > 0]",
         "x[torch.tensor([0, 1])]",
+        "x.clone().index_put_((x > 0,), x[1:])",
+        "x.repeat_interleave(x.long())",
+        "x.histc(2)",
         "torch.equal(x, x)",
         "torch.ones(2).to(x.device)",
     ],
@@ -320,7 +323,9 @@ def test_current_stream_nests_and_survives_an_error(gpu):
     outer, inner = gpu.Stream(), gpu.Stream()
     with gpu.stream(outer):
         with pytest.raises(KeyError), inner, gpu.stream(None):
-            assert gpu.current_stream() == torch.accelerator.current_stream() == inner
+            assert gpu.current_stream() == inner
+            # A torch.cuda.Stream never equals the torch.Stream that names the same queue.
+            assert torch.accelerator.current_stream().stream_id == inner.stream_id
             raise KeyError
         assert gpu.current_stream() == outer != inner
     assert gpu.current_stream() == gpu.default_stream()

@@ -1,0 +1,66 @@
+"""How long work takes on the modelled clock.
+
+The rates are the peaks of an NVIDIA A100 with 40 GB on PCIe 4.0 x16, from NVIDIA's data sheet as
+quoted at https://glennklockwood.com/garden/processors/A100. A real device reaches less.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorlaws._private import sim as private
+from tensorlaws.sim._regions import region_of, span
+
+HARDWARE = "NVIDIA A100 40 GB on PCIe 4.0 x16"
+# Matrix products, with TF32 off. Other dtypes take the rate of float32.
+FLOPS = {
+    torch.float64: 19.5e12,
+    torch.float32: 19.5e12,
+    torch.float16: 312e12,
+    torch.bfloat16: 312e12,
+    torch.int8: 624e12,
+}
+MEMORY_BYTES_PER_SECOND = 1555e9
+LINK_BYTES_PER_SECOND = 32e9  # in each direction
+CYCLES_PER_SECOND = 1.41e9
+
+# These read only as much of their first operand as they return.
+_GATHERING = {"index", "index_select", "gather", "take"}
+
+
+class Cost(NamedTuple):
+    resource: str  # "compute", "upload" or "download"
+    seconds: float
+    nbytes: int = 0
+    flops: int = 0
+
+
+def of_kernel(
+    name: str,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    result: Any,
+    on_device: Sequence[torch.Tensor],
+) -> Cost:
+    """``on_device`` holds the operands that the kernel touches there, then its new tensors."""
+    sizes = [min(tensor.nbytes, span(region_of(tensor))) for tensor in on_device]
+    if name in _GATHERING and sizes:
+        sizes[0] = min(sizes[0], sizes[-1])
+    flops = private.count_flops(name, args, kwargs, result)
+    rate = FLOPS.get(on_device[0].dtype if flops else torch.float32, FLOPS[torch.float32])
+    return Cost(
+        "compute", max(flops / rate, sum(sizes) / MEMORY_BYTES_PER_SECOND), sum(sizes), flops
+    )
+
+
+def of_memory_traffic(nbytes: int) -> Cost:
+    return Cost("compute", nbytes / MEMORY_BYTES_PER_SECOND, nbytes)
+
+
+def of_transfer(nbytes: int, uploads: bool) -> Cost:
+    return Cost("upload" if uploads else "download", nbytes / LINK_BYTES_PER_SECOND, nbytes)
+
+
+def of_sleep(cycles: int) -> Cost:
+    return Cost("compute", cycles / CYCLES_PER_SECOND)
