@@ -65,9 +65,10 @@ class _Copy:
         if self.checksum is None:
             self.checksum = self._sum()
 
-    def check_source(self) -> None:
+    def check_source(self, present: int | None = None) -> None:
+        """``present`` is the checksum now, where the caller has it."""
         expected, self.checksum = self.checksum, None
-        if expected is not None and self.is_still_there() and self._sum() != expected:
+        if expected is not None and self.is_still_there() and (present or self._sum()) != expected:
             raise RaceError(
                 f"code outside torch, such as numpy, wrote a tensor of shape "
                 f"{tuple(self.region[1])} that {self.access.op} on {self.access.timeline.name} may "
@@ -172,7 +173,8 @@ def leave_in_flight(tensor: torch.Tensor, access: Access, downloads: bool) -> No
         elif copy.shared is not None:
             copy.guard_source()
         if replaced:
-            replaced.check_source()
+            replaced.deliver_values()  # left over only if its storage has moved since
+            replaced.check_source(copy.checksum)
 
 
 def land_finished() -> None:

@@ -7,6 +7,7 @@ import torch
 
 from tensorlaws.sim._costs import of_sleep
 from tensorlaws.sim._memory import ledger
+from tensorlaws.sim._pinning import Runtime, check_error, runtime
 from tensorlaws.sim._random import generator
 from tensorlaws.sim._streams import (
     Event,
@@ -21,7 +22,15 @@ from tensorlaws.sim._streams import (
     synchronize,
 )
 
-__all__ = ["Event", "Stream", "current_stream", "default_stream", "set_stream", "synchronize"]
+__all__ = [
+    "Event",
+    "Stream",
+    "check_error",
+    "current_stream",
+    "default_stream",
+    "set_stream",
+    "synchronize",
+]
 
 _initialized = True  # checkpointing restores the random state only of a module that says so
 
@@ -66,6 +75,10 @@ def is_bf16_supported() -> bool:
 
 def stream(stream: Stream | None) -> StreamContext:
     return StreamContext(stream)
+
+
+def cudart() -> Runtime:
+    return runtime
 
 
 def _sleep(cycles: int) -> None:

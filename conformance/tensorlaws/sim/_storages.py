@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tensorlaws._private import sim as private
-from tensorlaws.sim import _streams, _tensors
+from tensorlaws.sim import _pinning, _streams, _tensors
 from tensorlaws.sim._registry import kernel
 
 
@@ -14,8 +14,20 @@ def patch() -> None:
     """Storages on other devices go on to torch's own methods."""
     storage_class: Any = torch.UntypedStorage
     storage_class.__new__ = staticmethod(_construct)
+    storage_class.__getitem__ = _keeping_pinned(storage_class.__getitem__)
     for name, method in (("resize_", _resize), ("resizable", _resizable), ("new", _new)):
         setattr(storage_class, name, _for_sim(kernel(method), getattr(storage_class, name)))
+
+
+def _keeping_pinned(getitem: Any) -> Any:
+    @private.hide_from_compiler
+    def __getitem__(self: torch.UntypedStorage, index: Any) -> Any:
+        item = getitem(self, index)
+        if isinstance(index, slice):
+            _pinning.pass_on(self, item)
+        return item
+
+    return __getitem__
 
 
 def _for_sim(on_sim: Any, elsewhere: Any) -> Any:

@@ -1,5 +1,7 @@
 """CPU tensors meet device tensors where CUDA allows it, and nowhere else."""
 
+import mmap
+
 import pytest
 import torch
 from torch import nn
@@ -129,6 +131,7 @@ def test_moving_a_module_keeps_its_parameters_and_ties(device):
         "X.pin_memory()",
         "X.pin_memory()[1:]",
         "torch.empty(3, pin_memory=True)",
+        "torch.empty(0).set_(torch.empty(3, pin_memory=True).untyped_storage()[4:])",
         "torch.zeros(3, pin_memory=True)",
         "torch.empty_strided((2,), (2,), pin_memory=True)",
         "torch.empty_like(x, device='cpu', pin_memory=True)",
@@ -150,3 +153,24 @@ def test_pinned(device, source):
 def test_histc_counts_integers_though_the_cpu_cannot(device, dtype, bins, low, high, counts):
     found = torch.tensor([0, 1, 1, 3, 9], dtype=dtype, device=device).histc(bins, low, high)
     assert (found.dtype, found.tolist()) == (dtype, counts)
+
+
+def test_memory_is_pinned_where_it_lies_while_it_is_registered(device):
+    gpu = torch.get_device_module(device)
+    memory = torch.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), dtype=torch.uint8)
+    part = torch.empty(0).set_(memory.untyped_storage()[64:128])
+    gpu.check_error(gpu.cudart().cudaHostRegister(memory.data_ptr(), mmap.PAGESIZE, 0))
+    assert memory.is_pinned() and part.is_pinned()
+    gpu.check_error(gpu.cudart().cudaHostUnregister(memory.data_ptr()))
+    assert not part.is_pinned()
+
+
+@pytest.mark.lanes("sim")  # CUDA would hand the error to the next kernel too
+def test_bad_registrations_give_cudas_errors():
+    runtime, memory = torch.sim.cudart(), torch.empty(16)
+    address = memory.data_ptr()
+    assert runtime.cudaHostRegister(address, 0, 0) == 1
+    assert [runtime.cudaHostRegister(address + n, 32, 0) for n in (0, 16)] == [0, 712]
+    assert [runtime.cudaHostUnregister(address) for _ in range(2)] == [0, 713]
+    with pytest.raises(RuntimeError, match="already mapped"):
+        torch.sim.check_error(712)

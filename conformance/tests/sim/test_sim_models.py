@@ -139,10 +139,11 @@ def test_encoder_with_padding_in_inference(device):
     torch.testing.assert_close(actual.cpu(), expected)
 
 
-def test_transformers_model_trains_and_generates(device):
+@pytest.mark.parametrize("family", ["Llama", "Mixtral"])
+def test_transformers_model_trains_and_generates(device, family):
     transformers = pytest.importorskip("transformers")
 
-    config = transformers.LlamaConfig(
+    config = getattr(transformers, f"{family}Config")(
         vocab_size=32,
         hidden_size=16,
         intermediate_size=32,
@@ -151,7 +152,8 @@ def test_transformers_model_trains_and_generates(device):
         num_key_value_heads=2,
         tie_word_embeddings=True,
     )
-    original, tokens = transformers.LlamaForCausalLM(config), torch.randint(3, 32, (2, 5))
+    original = getattr(transformers, f"{family}ForCausalLM")(config)
+    tokens = torch.randint(3, 32, (2, 5))
 
     def run(place):
         model, ids = copy.deepcopy(original).to(place), tokens.to(place)
