@@ -1,0 +1,1 @@
+"""What a subject costs over plain torch: `tensorlaws bench` and `asv_suite`."""

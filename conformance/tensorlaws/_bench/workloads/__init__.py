@@ -1,0 +1,19 @@
+"""The one set of workloads, with a module for each kind of subject."""
+
+from tensorlaws._bench.workload import Workload
+from tensorlaws._bench.workloads import engines, holders, recorders, tensors
+from tensorlaws._core.subject import Subject
+from tensorlaws._subjects.offload import OffloadSubject
+from tensorlaws._subjects.recorder import RecorderSubject
+from tensorlaws._subjects.tensor import TensorSubject
+
+
+def workloads_for(subject: Subject, lane: str) -> dict[str, Workload]:
+    """By name. Which they are depends on what the adapter declares, so none of its code runs."""
+    if isinstance(subject, TensorSubject):
+        found = tensors.workloads(subject)
+    elif isinstance(subject, OffloadSubject):
+        found = engines.WORKLOADS
+    else:
+        found = recorders.WORKLOADS if isinstance(subject, RecorderSubject) else holders.WORKLOADS
+    return {workload.name: workload for workload in found if lane in workload.lanes}

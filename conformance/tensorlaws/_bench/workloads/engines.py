@@ -1,0 +1,214 @@
+"""Workloads for offload engines. Plain torch keeps the whole model on the device."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorlaws._bench.workload import Build, Job, Workload
+from tensorlaws._bench.workloads import models
+from tensorlaws._subjects.offload import OffloadSubject
+
+MIB = 2**20
+STACK_LAYERS = 20
+# On the modelled clock, a float32 Linear computes this many rows while its weight uploads.
+BALANCED_ROWS = 1220
+
+PLAIN = OffloadSubject(name="plain", manage=lambda module, device, budget: module.to(device))
+
+
+def manage(
+    subject: OffloadSubject, model: nn.Module, device: torch.device, share: float
+) -> nn.Module:
+    """The model under the engine, with a budget of ``share`` times its weights."""
+    return subject.manage(model, device, int(share * models.weight_bytes(model)))
+
+
+def inference(model: Callable[..., Any], *inputs: Any) -> Job:
+    def step() -> Any:
+        with torch.no_grad():
+            return model(*inputs)
+
+    return Job(step)
+
+
+def optimizer_for(subject: OffloadSubject, model: nn.Module, kind: Any, **options: Any) -> Any:
+    if subject.optimizer is None:
+        return kind(model.parameters(), **options)
+    return subject.optimizer(model, kind, **options)
+
+
+def training(loss: Callable[[], Tensor], optimizer: Any) -> Job:
+    """The loss of a later step shows whether the earlier ones changed the weights rightly."""
+
+    def step() -> Tensor:
+        value = loss()
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return value
+
+    return Job(step)
+
+
+def stack(subject: OffloadSubject, device: torch.device, evicting: bool, backward: bool) -> Job:
+    """Layers too small to hide the cost of a hook."""
+    model = models.linears(STACK_LAYERS, width=8)
+    x = torch.randn(4, 8).to(device)
+    model = manage(subject, model, device, 0.5) if evicting else subject.manage(model, device, MIB)
+    if not backward:
+        return inference(model, x)
+
+    def step() -> Tensor:
+        y = model(x)
+        y.sum().backward()
+        return y
+
+    def with_gradients(y: Tensor) -> Any:
+        # On several ranks, a parameter and its gradient are shards.
+        readable = "access" not in subject.waives and not subject.ranks
+        return y, [p.grad for p in model.parameters()] if readable else []
+
+    return Job(step, with_gradients)
+
+
+def moves(
+    subject: OffloadSubject,
+    device: torch.device,
+    writes: bool,
+    chunks: int = 8,
+    size: int = 16 * MIB,
+    room: float = 1.25,
+) -> Job:
+    """A pass that uses one element of each large weight, with room for ``room`` of them."""
+    model = manage(subject, models.Ballasts(chunks, size), device, room / chunks)
+    index, out = _index_and_out(chunks, device)
+    if not writes:
+        return inference(model, index, out)
+    weights, one = list(model.parameters()), torch.ones(1, device=device)
+
+    def step() -> Tensor:
+        for weight, place in zip(weights, out, strict=True):
+            torch.take(weight.put_(index, one, accumulate=True), index, out=place)
+        return out
+
+    return Job(step)
+
+
+def bare_moves(
+    _: object, device: torch.device, writes: bool, chunks: int = 8, size: int = 16 * MIB
+) -> Job:
+    """The same pass by ``copy_`` alone, through one buffer on the device."""
+    homes = [weight.detach() for weight in models.Ballasts(chunks, size).parameters()]
+    if device.type != "cpu":
+        homes = [home.pin_memory() for home in homes]
+    buffer, one = torch.empty_like(homes[0], device=device), torch.ones(1, device=device)
+    index, out = _index_and_out(chunks, device)
+
+    def step() -> Tensor:
+        for home, place in zip(homes, out, strict=True):
+            buffer.copy_(home, non_blocking=True)
+            if writes:
+                buffer.put_(index, one, accumulate=True)
+                home.copy_(buffer, non_blocking=True)
+            torch.take(buffer, index, out=place)
+        return out
+
+    return Job(step)
+
+
+def _index_and_out(chunks: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.zeros(1, dtype=torch.int64, device=device), torch.zeros(chunks, 1, device=device)
+
+
+def token(subject: OffloadSubject, device: torch.device) -> Job:
+    """The 17th token of a decoder, with room for a third of its weights."""
+    layers, width = 8, 64
+    model = manage(subject, models.Decoder(layers, width, vocabulary=256), device, 1 / 3)
+    cache = torch.randn(layers, 2, 1, models.HEADS, 16, width // models.HEADS, generator=_seeded())
+    return inference(model, torch.tensor([[7]], device=device), cache.to(device))
+
+
+def _seeded() -> torch.Generator:
+    """For inputs that are drawn after the engine ran, which may have drawn numbers of its own."""
+    return torch.Generator().manual_seed(0)
+
+
+def encoder_training(
+    subject: OffloadSubject,
+    device: torch.device,
+    share: float = 1.0,
+    shape: tuple[int, int, int] = (2, 8, 32),
+    autocast: bool = False,
+) -> Job:
+    """A step of AdamW on six layers. A ``share`` of 1 is half of the weights and gradients."""
+    model = manage(subject, models.encoder(layers=6, width=shape[-1]), device, share)
+    x = torch.randn(shape, generator=_seeded()).to(device)
+    optimizer = optimizer_for(subject, model, torch.optim.AdamW, lr=1e-3)
+
+    def mixed_loss() -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16):
+            return model(x).square().mean().bfloat16()  # the dtype says how exact it is
+
+    return training(mixed_loss if autocast else lambda: model(x).square().mean(), optimizer)
+
+
+def experts(subject: OffloadSubject, device: torch.device) -> Job:
+    """Tokens that each use 2 of a layer's 32 experts, with room for a third of the weights."""
+    model: nn.Module = nn.Sequential(*(models.Experts(32, width=32) for _ in range(8)))
+    model = manage(subject, model, device, 1 / 3)
+    tokens = itertools.cycle(torch.randn(64, 32, generator=_seeded()).to(device))
+    return inference(lambda: model(next(tokens)))
+
+
+def overlap(subject: OffloadSubject, device: torch.device, trains: bool) -> Job:
+    """Layers whose copies take as long as their kernels, with room for a sixth of them.
+
+    Training triples both: the weights come up twice, and their gradients go down.
+    """
+    model = manage(subject, models.linears(layers=30, width=128), device, 1 / 6)
+    x = torch.randn(BALANCED_ROWS, 128, generator=_seeded()).to(device)
+    if not trains:
+        return inference(model, x)
+    optimizer = optimizer_for(subject, model, torch.optim.SGD, lr=0.01)
+    return training(lambda: model(x).square().mean(), optimizer)
+
+
+def _beside_plain(name: str, build: Build, *promises: str, **options: Any) -> Workload:
+    def plain(subject: OffloadSubject, device: torch.device) -> Job:
+        # The waivers and ranks stay, since they say what can be read of a result.
+        return build(dataclasses.replace(subject, manage=PLAIN.manage, optimizer=None), device)
+
+    return Workload(name, build, plain, promises, **options)
+
+
+def _stack(name: str, evicting: bool, backward: bool) -> Workload:
+    build = partial(stack, evicting=evicting, backward=backward)
+    return _beside_plain(name, build, *(["training"] if backward else []))
+
+
+def _moves(name: str, writes: bool, *promises: str) -> Workload:
+    plain = partial(bare_moves, writes=writes)
+    return Workload(name, partial(moves, writes=writes), plain, promises)
+
+
+_MODELLED: dict[str, Any] = {"lanes": ("sim",), "overlaps": True}
+
+WORKLOADS = [
+    _stack("hooks.resident.forward", evicting=False, backward=False),
+    _stack("hooks.resident.backward", evicting=False, backward=True),
+    _stack("hooks.evicting.forward", evicting=True, backward=False),
+    _stack("hooks.evicting.backward", evicting=True, backward=True),
+    _moves("moves.fetch", False),
+    _moves("moves.write_back", True, "access"),
+    _beside_plain("transformer.token", token),
+    _beside_plain("transformer.training", encoder_training, "training"),
+    _beside_plain("autocast.training", partial(encoder_training, autocast=True), "training"),
+    _beside_plain("experts.token", experts),
+    _beside_plain("overlap.inference", partial(overlap, trains=False), **_MODELLED),
+    _beside_plain("overlap.training", partial(overlap, trains=True), "training", **_MODELLED),
+]

@@ -1,0 +1,100 @@
+"""Workloads for state holders. Plain torch has an object with two attributes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlaws._bench.workload import Job, Workload
+from tensorlaws._subjects.state import StateSubject
+
+ELEMENTS = {"small": 16, "large": 2**18}
+
+
+class Bare:
+    def __init__(self, tensor: Tensor) -> None:
+        self.payload, self.state = tensor, "HOLD"
+
+    def trans_state(self, state: str) -> None:
+        self.state = state
+
+    def reset_payload(self, tensor: Tensor) -> None:
+        self.payload = tensor
+
+    def copy_payload(self, tensor: Tensor) -> None:
+        self.payload.copy_(tensor)
+
+    def move_to(self, device: torch.device) -> None:
+        self.payload = self.payload.to(device)
+
+
+PLAIN = StateSubject(
+    name="plain", make=Bare, states={name: name for name in ("FREE", "HOLD", "COMPUTE")}
+)
+
+
+class Holder:
+    """One of the subject's holders, with a second tensor to give it."""
+
+    def __init__(self, subject: StateSubject, device: torch.device, size: str) -> None:
+        self.subject, self.device = subject, device
+        self.first, self.second = (torch.randn(ELEMENTS[size]).to(device) for _ in range(2))
+        self.held = subject.make(self.first.clone())
+
+    def method(self, role: str, *arguments: Any) -> Callable[[], Any]:
+        """A call, with the adapter's look-up done beforehand."""
+        self.subject._use(self.held, role, *arguments)  # refuses if the subject lacks the role
+        given = self.subject.methods.get(role) or role
+        if callable(given):
+            return partial(given, self.held, *arguments)
+        if callable(getattr(self.held, given)):
+            return partial(getattr(self.held, given), *arguments)
+        return partial(getattr, self.held, given)
+
+    def contents(self, _: object) -> tuple[Tensor, bool]:
+        state = self.subject._use(self.held, "state")
+        is_held = state == self.subject._states[self.subject.hold]
+        return self.subject._use(self.held, "payload"), is_held
+
+
+def _make(holder: Holder) -> Job:
+    read = partial(holder.subject._use, role="payload")
+    return Job(partial(holder.subject.make, holder.first), read)
+
+
+def _there_and_back(holder: Holder, role: str, there: Any, back: Any) -> Job:
+    leave, come_back = holder.method(role, there), holder.method(role, back)
+    return Job(lambda: (leave(), come_back()), holder.contents)
+
+
+def _trans_state(holder: Holder) -> Job:
+    subject = holder.subject
+    busy, idle = subject._states[subject.compute or subject.hold], subject._states[subject.hold]
+    return _there_and_back(holder, "trans_state", busy, idle)
+
+
+def _giving(role: str) -> Callable[[Holder], Job]:
+    return lambda holder: Job(holder.method(role, holder.second), holder.contents)
+
+
+def _move_to(holder: Holder) -> Job:
+    return _there_and_back(holder, "move_to", torch.device("cpu"), holder.device)
+
+
+def _workload(name: str, make: Callable[[Holder], Job], size: str = "small") -> Workload:
+    def build(subject: StateSubject, device: torch.device) -> Job:
+        return make(Holder(subject, device, size))
+
+    return Workload(name, build, lambda _, device: build(PLAIN, device), op=name.split(".")[0])
+
+
+WORKLOADS = [
+    _workload("make", _make),
+    _workload("payload", lambda holder: Job(holder.method("payload"))),
+    _workload("trans_state", _trans_state),
+    _workload("reset_payload", _giving("reset_payload")),
+    *(_workload(f"copy_payload.{size}", _giving("copy_payload"), size) for size in ELEMENTS),
+    *(_workload(f"move_to.{size}", _move_to, size) for size in ELEMENTS),
+]
