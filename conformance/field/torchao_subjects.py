@@ -2,6 +2,7 @@
 
 import torch
 from torchao import quantization as ao
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 
 from tensorlaws import TensorSubject
@@ -54,6 +55,13 @@ SUBJECTS = [
         name="torchao_nf4",
         wrap=lambda t: to_nf4(t, block_size=32, scaler_block_size=16),
         unwrap=lambda q: q.get_original_weight(),
+        state=inner_tensors,
+        **OPTIONS,
+    ),
+    TensorSubject(
+        name="torchao_mx",
+        wrap=lambda t: MXTensor.to_mx(t.contiguous(), torch.float8_e4m3fn),
+        unwrap=lambda q: q.dequantize(),
         state=inner_tensors,
         **OPTIONS,
     ),
