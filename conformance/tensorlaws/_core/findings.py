@@ -1,34 +1,55 @@
-"""How one case ends when it does not pass. A law raises these; anything else is a crash."""
+"""How one case ends when it does not pass."""
 
+import dis
+import linecache
 import os
 import re
 import sysconfig
 import traceback
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import ClassVar
+from types import TracebackType
+from typing import ClassVar, NamedTuple
 
 import torch
 
 _SUITE = f"{Path(__file__).parents[1]}{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
-# The parts of torch that every call passes through, as opposed to its own subclasses.
-_PLUMBING = re.compile(rf"{re.escape(_TORCH)}(\w+\.py$|(nn|autograd|utils)\W)")
+# The parts of torch that hold tensor subclasses, and so can be a subject's own code.
+_TORCH_SUBCLASSES = re.compile(
+    rf"{re.escape(_TORCH)}(masked|nested|sparse|testing._internal.\w+_tensor|_subclasses.fake"
+    r"|distributed.(tensor|fsdp|_functional_collectives))"
+)
+_COMPILER = re.compile(rf"{re.escape(_TORCH)}(_dynamo.(convert_frame|exc|output_graph)|_?export)")
 _STDLIB = sysconfig.get_paths()["stdlib"]
+
+# What torch and Python raise when every override answers NotImplemented.
+_NO_OVERRIDE = re.compile(r"no implementation found for|multiple dispatch failed", re.IGNORECASE)
+# How a message says in so many words that a call is not supported. torch's "unsupported
+# operation:" is about memory that overlaps, and "unsupported global" about a file that won't load.
+_DECLINES = re.compile(
+    r"\bunsupported\b(?! operation:| global)|not (yet |currently )?(supported|implemented)"
+    "|only (.{1,40} )?support|do(es)? ?n[o']t support",
+    re.IGNORECASE,
+)
 
 
 class Finding(Exception):
-    """``message`` gives the call, what came and what is right.
+    """A program may raise one of these. ``message`` says what came and what is right.
 
-    Findings with one ``cause`` share an entry in the report. By default each law and op is a
-    cause of its own.
+    The report puts the program's own statements before the message, unless ``whole`` says that the
+    message already names the call. Findings with one ``cause`` share an entry in the report.
     """
 
     verdict: ClassVar[str]
 
-    def __init__(self, message: str = "", cause: str | None = None) -> None:
+    def __init__(self, message: str = "", cause: str | None = None, whole: bool = False) -> None:
         super().__init__(message)
         self.message = message
         self.cause = cause
+        self.whole = whole
+        self.blame: str | None = None  # "path:line" in the subject's own code
+        self.missing_op: str | None = None  # the ATen op that the subject refused
 
 
 class Wrong(Finding):
@@ -38,13 +59,13 @@ class Wrong(Finding):
 
 
 class Crash(Finding):
-    """An error that is no clean refusal."""
+    """An error that is no refusal made on purpose."""
 
     verdict = "crash"
 
 
 class Refused(Finding):
-    """The subject said cleanly that it does not do this."""
+    """The subject said on purpose that it does not do this."""
 
     verdict = "unsupported"
 
@@ -65,26 +86,148 @@ class Unfit(Finding):
     verdict = "not_exercised"
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def file_name(self) -> str:
+        """Enough of the path to tell files apart, and the same in every checkout."""
+        path = Path(self.file)
+        in_package = (path.parent / "__init__.py").exists()
+        return f"{path.parent.name}/{path.name}" if in_package else path.name
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
 def summary(error: BaseException) -> str:
     """An exception's type and the start of its message, on one line."""
-    text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)).split())
+    text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)[:2000]).split())
+    text = re.sub(r" at 0x[0-9a-f]+", "", text)  # or two runs would give different reports
     return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
 
 
-def crash_from(error: BaseException, call: str = "the case") -> Crash:
+def is_own_code(file: str) -> bool:
+    """Whether a file can be the subject's, as opposed to the suite's, Python's or torch's."""
+    if file.startswith(_TORCH):
+        return _TORCH_SUBCLASSES.match(file) is not None
+    standard = file.startswith(_STDLIB) and "-packages" not in file
+    return not (standard or file.startswith((_SUITE, "<")))
+
+
+def deepest_own(frames: Iterable[Frame]) -> Frame | None:
+    """The subject's innermost frame. torch's own subclasses count only if no other code ran."""
+    own = [frame for frame in frames if is_own_code(frame.file)]
+    outside_torch = [frame for frame in own if not frame.file.startswith(_TORCH)]
+    return (outside_torch or own)[-1] if own else None
+
+
+def frames_of(error: BaseException) -> list[Frame]:
+    steps = traceback.walk_tb(error.__traceback__)
+    return [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in steps]
+
+
+def crash_from(error: BaseException, call: str = "") -> Crash:
     """A crash whose cause is the line that raised, in the subject's code if that took part."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_library(f.filename)]
-    outside_torch = [f for f in frames if not f.filename.startswith(_TORCH)]
-    frames = outside_torch or [f for f in frames if not _PLUMBING.match(f.filename)]
-    message = f"{call} raised {summary(error)}"
-    if not frames or isinstance(error, RecursionError):  # where the stack ran out says nothing
-        return Crash(message, cause=re.sub(r"\d+", "N", summary(error))[:48])
-    where = f"{'/'.join(Path(frames[-1].filename).parts[-2:])}:{frames[-1].lineno}"
+    error, compiling = _behind_compiler(error)
+    message = f"{call} raised {summary(error)}".lstrip()
+    frames = frames_of(error)
+    if compiling:  # the compiler runs everything on torch's FakeTensor, which is then no subject
+        frames = [frame for frame in frames if not frame.file.startswith(_TORCH)]
+    frame = deepest_own(frames)
+    if frame is None or isinstance(error, RecursionError):  # where the stack ran out says nothing
+        return Crash(message, re.sub(r"\d+", "N", summary(error))[:48], whole=bool(call))
     # A line that passes every call on to torch raises many things: the first word tells them apart.
     word = next((word for word in str(error).split() if word.isalpha()), "")
-    return Crash(f"{message} (at {where})", cause=f"{type(error).__name__} at {where}: {word}")
+    cause = f"{type(error).__name__} ({word}) in {frame.file_name}: {frame.text[:80]}"
+    crash = Crash(f"{message} (at {frame.file_name}:{frame.line})", cause, whole=bool(call))
+    crash.blame = str(frame)
+    return crash
 
 
-def _is_library(filename: str) -> bool:
-    standard = filename.startswith(_STDLIB) and "-packages" not in filename
-    return not (standard or filename.startswith((_SUITE, "<")))
+def finding_for(
+    error: Exception, refusals: Sequence[type[Exception] | str], call: str = ""
+) -> Finding:
+    """An error from the subject's code, as a refusal, a race that sim saw, or a crash."""
+    inner, compiling = _behind_compiler(error)
+    text = str(inner)
+    declared = any(r in text if isinstance(r, str) else isinstance(inner, r) for r in refusals)
+    if declared or _is_refusal(inner, compiling):
+        refusal = Refused(f"{call} raised {summary(inner)}".lstrip(), whole=bool(call))
+        refusal.missing_op = _missing_op(inner)
+        return refusal
+    crash = crash_from(error, call)
+    if is_race(error):  # hardware would have given wrong values, and no error
+        race = Wrong(crash.message, crash.cause, crash.whole)
+        race.blame = crash.blame
+        return race
+    return crash
+
+
+def is_race(error: BaseException) -> bool:
+    kind = type(error)
+    return kind.__name__ == "RaceError" and kind.__module__.startswith("tensorlaws.sim")
+
+
+def _behind_compiler(error: BaseException) -> tuple[BaseException, bool]:
+    """The error that the compiler wrapped in its own, and whether the compiler was at work."""
+    compiling = any(_COMPILER.match(frame.file) for frame in frames_of(error))
+    while compiling and type(error).__module__.startswith("torch."):
+        inner = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+        if inner is None:
+            break
+        error = inner
+    return error, compiling
+
+
+def _innermost(error: BaseException) -> TracebackType | None:
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    return trace
+
+
+def raised_on_purpose(error: BaseException) -> bool:
+    """Whether a ``raise`` or an ``assert`` outside torch and Python made the error."""
+    trace = _innermost(error)
+    return trace is not None and _is_raise(trace) and is_own_code(trace.tb_frame.f_code.co_filename)
+
+
+def _is_raise(trace: TracebackType) -> bool:
+    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _is_refusal(error: BaseException, compiling: bool) -> bool:
+    text, trace = str(error), _innermost(error)
+    says_so = isinstance(error, NotImplementedError) or _DECLINES.search(text) is not None
+    if compiling:  # the call worked eagerly, so only the subject's own word counts
+        file = trace.tb_frame.f_code.co_filename if trace else _TORCH
+        return says_so and raised_on_purpose(error) and not file.startswith(_TORCH)
+    if isinstance(error, TypeError) and _NO_OVERRIDE.search(text):
+        return True
+    if trace is not None and _is_raise(trace):
+        return says_so
+    # Python words its own errors in this way too, as for `1 + [2]`. But it raises no RuntimeError
+    # with them, and it names two tensors only if both answered NotImplemented to an operator.
+    return says_so and (isinstance(error, RuntimeError) or _declined_operator(error, trace))
+
+
+def _declined_operator(error: BaseException, trace: TracebackType | None) -> bool:
+    """Whether an operator in the program itself, not in the subject's code, found no override."""
+    in_program = trace is not None and not is_own_code(trace.tb_frame.f_code.co_filename)
+    return isinstance(error, TypeError) and in_program
+
+
+def _missing_op(error: BaseException) -> str | None:
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if "__torch_dispatch__" in frame.f_code.co_name and frame.f_code.co_argcount > 1:
+            op = frame.f_locals.get(frame.f_code.co_varnames[1])
+            return str(op) if str(op).startswith("aten.") else None
+    named = re.search(r"\baten\.\w+\.\w+", str(error))
+    return named[0] if named else None

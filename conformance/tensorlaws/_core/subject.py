@@ -8,19 +8,9 @@ from typing import ClassVar, NoReturn
 import torch
 
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.findings import Finding, Refused, crash_from, summary
+from tensorlaws._core.findings import Finding, finding_for
 
 KNOWN_KEY = re.compile(r"(?P<law>[\w.]+)(\[(?P<op>[^\]]+)\])?(@(?P<lane>\w+))?")
-
-# What torch and Python raise when every override answers NotImplemented, and how a message says
-# in so many words that a call is not supported. torch's "unsupported operation:" is about memory
-# that overlaps, and its "unsupported global" about a file that will not load.
-_DECLINES = re.compile(
-    r"no implementation found for|multiple dispatch failed|\bunsupported\b(?! operation:| global)"
-    "|not (yet |currently )?(supported|implemented)"
-    "|only (.{1,40} )?support|do(es)? ?n[o']t support",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,6 +48,8 @@ class Subject:
             is_type = isinstance(refusal, type) and issubclass(refusal, Exception)
             if not (is_type or (isinstance(refusal, str) and refusal)):
                 self._reject(f"refusals holds exception types and message parts, not {refusal!r}")
+        if not all(isinstance(op, str) for op in self.requires):
+            self._reject(f"requires holds the names of ops, not {self.requires!r}")
 
     def _reject(self, problem: str) -> NoReturn:
         raise UsageError(f"subject {self.name}: {problem}")
@@ -65,13 +57,6 @@ class Subject:
     def _try_out(self, device: torch.device) -> None:
         """Use the adapter once in the simplest way. An error here is the adapter's: exit 2."""
 
-    def _judge_error(self, error: Exception, call: str = "the case") -> Finding:
-        """An error from the subject's code, as a clean refusal or a crash."""
-        text = str(error)
-        if (
-            isinstance(error, NotImplementedError)
-            or (_DECLINES.search(text) and "NoneType" not in text)
-            or any(r in text if isinstance(r, str) else isinstance(error, r) for r in self.refusals)
-        ):
-            return Refused(f"{call} raised {summary(error)}")
-        return crash_from(error, call)
+    def _judge_error(self, error: Exception, call: str = "") -> Finding:
+        """An error from the subject's code, as a refusal or a crash."""
+        return finding_for(error, self.refusals, call)

@@ -1,0 +1,182 @@
+"""A case: inputs, a program, the operands to wrap and a setting. It is the same for all subjects.
+
+A program is a function. It names the inputs that it wants as parameters, and ``subject`` for its
+``Side``. Whatever it yields or returns must be the same for the subject as for plain torch.
+"""
+
+import functools
+import hashlib
+import math
+import random
+import textwrap
+import types
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+import torch
+
+NAMES: Mapping[str, Any] = {
+    "torch": torch,
+    "F": torch.nn.functional,
+    "inf": math.inf,
+    "nan": math.nan,
+}
+
+
+class Value:
+    """An input that is built anew on the lane for each run, such as a tensor.
+
+    Subclasses are dataclasses that derive ``source`` from their fields.
+    """
+
+    names: ClassVar[Mapping[str, Any]] = NAMES  # what the source may use, beside ``device``
+
+    @property
+    def source(self) -> str:
+        """The expression that builds it, which is also what a script shows."""
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> str:
+        return self.source
+
+    @property
+    def remark(self) -> str:
+        """What a message should say of it, such as "transposed", if it is out of the ordinary."""
+        return ""
+
+    def make(self, device: torch.device) -> Any:
+        return _compiled(f"def make(device): return {self.source}", self)(device)
+
+
+class Fragment:
+    """A generated piece of program, such as one call of an op. Subclasses hold it as fields.
+
+    As an input, it reaches the program as a function whose parameters default to the case's other
+    inputs: ``call()`` uses those, and ``call(y)`` puts ``y`` in the first one's place. A fragment
+    whose statements yield can also be a case's whole program.
+    """
+
+    names: Mapping[str, Any] = NAMES  # what the source may use, beside its parameters
+
+    @property
+    def source(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    @property
+    def defaults(self) -> tuple[str, ...]:
+        """The input that each parameter stands for."""
+        return self.parameters
+
+    @property
+    def is_expression(self) -> bool:
+        """False if the source is one or more statements."""
+        return True
+
+    @functools.cached_property
+    def definition(self) -> str:
+        body = f"return {self.source}" if self.is_expression else self.source
+        return f"def call({', '.join(self.parameters)}):\n{textwrap.indent(body, '    ')}"
+
+    @property
+    def function(self) -> types.FunctionType:
+        return _compiled(self.definition, self)
+
+    def bind(self, inputs: Mapping[str, Any]) -> Callable[..., Any]:
+        function, defaults = self.function, tuple(inputs[name] for name in self.defaults)
+        return types.FunctionType(function.__code__, function.__globals__, argdefs=defaults)
+
+
+_functions: dict[tuple[str, type], types.FunctionType] = {}
+
+
+def _compiled(definition: str, owner: Value | Fragment) -> types.FunctionType:
+    key = definition, type(owner)
+    if key not in _functions:
+        defined: dict[str, Any] = {}
+        exec(compile(definition, "<generated>", "exec"), dict(owner.names), defined)
+        [_functions[key]] = defined.values()
+    return _functions[key]
+
+
+class Group(tuple[str, ...]):
+    """An input that is the list of the other inputs with these names."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What is asked of a case, beyond the shapes, dtypes, devices and values of what it yields."""
+
+    strides: bool = False  # compare the strides that mean something, and storage offsets
+    flags: bool = False  # compare requires_grad
+    signs: bool = False  # tell -0.0 from 0.0
+    values: bool = True  # False if the result is uninitialised memory
+    raises: bool = False  # plain torch raises, so the subject must
+    may_raise: bool = False  # the subject may raise, once it has yielded something right
+    oracle: bool = True  # False if the program has no plain run, and raises ``Wrong`` itself
+    inheritable: bool = True  # False if a control that fails in the same way is no excuse
+
+
+Program = Callable[..., Any] | Fragment
+
+
+@dataclass(slots=True, eq=False)
+class Case:
+    # Each is a Value, a Fragment, a Group, or a constant such as a number, a dtype or a function.
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    wrap: tuple[str, ...] = ()  # the inputs that the subject wraps; it lifts the other Values
+    op: str | None = None  # the cases of one law and op share a verdict
+    program: Program | None = None  # by default, the function that states the law
+    setting: Mapping[str, Any] = field(default_factory=dict)  # for the Side, such as a budget
+    rules: Rules = Rules()
+    raw: tuple[str, ...] = ()  # Values that the program gets neither wrapped nor lifted
+    ranks: int = 0  # the processes that run it, in one group; 0 runs it in the worker
+    earlier: "Case | None" = None  # runs first, and leaves files in ``subject.folder`` for this one
+    promises: tuple[str, ...] = ()  # a subject that waives any of these does not run the case
+    ops: tuple[str, ...] = ()  # the ops in it whose tolerances count, beside ``op``
+    cause: str | None = None  # for faults that nothing else explains; cases may share one
+    # Gives simpler cases, with their programs. If one of them fails too, they share its cause.
+    simpler: Callable[[], Iterable["Case"]] | None = None
+    redraw: Callable[[random.Random], "Case"] | None = None  # set by ``drawn``, for shrinking
+    _id: str = field(default="", init=False, repr=False)
+
+    @property
+    def function(self) -> Any:
+        return self.program.function if isinstance(self.program, Fragment) else self.program
+
+    @property
+    def id(self) -> str:
+        """A digest of the content. It is the same in every process and on every lane."""
+        if not self._id:
+            inputs = [(name, _identity(value)) for name, value in self.inputs.items()]
+            content = [_identity(self.program), inputs, self.wrap, self.ranks]
+            if self.setting or self.earlier:
+                setting = [(name, _identity(value)) for name, value in self.setting.items()]
+                content += [setting, self.earlier and self.earlier.id]
+            self._id = hashlib.blake2b(ascii(content).encode(), digest_size=5).hexdigest()
+        return self._id
+
+    @property
+    def complexity(self) -> int:
+        """Roughly, the length of its script."""
+        lines = {line for *_, line in self.function.__code__.co_lines()}
+        inputs = sum(len(_identity(value)) for value in self.inputs.values())
+        return 30 * len(lines) + inputs + 10 * len(self.wrap) + 200 * self.ranks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ranks get a case without the closures that only its worker needs."""
+        sent = [f.name for f in fields(self) if f.init and f.name not in ("simpler", "redraw")]
+        return Case, tuple(getattr(self, name) for name in sent)
+
+
+def _identity(value: Any) -> str:
+    if isinstance(value, Value):
+        return value.identity
+    if isinstance(value, Fragment):
+        return value.source
+    return value.__qualname__ if isinstance(value, types.FunctionType | type) else repr(value)

@@ -1,0 +1,96 @@
+"""The verdict on one case, and the cause of its fault."""
+
+import contextlib
+import random
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tensorlaws._core.case import Case
+from tensorlaws._core.findings import Inherited, Waived
+from tensorlaws._core.runner import departures, execute
+from tensorlaws._core.trial import Failure, Location, Trial
+
+_EXPLAINED = 10_000  # added to the complexity of a case whose fault a simpler one has too
+_SHRINK_EXAMPLES = 60
+
+
+def judge(trial: Trial[Any], case: Case) -> Failure | None:
+    """How the case ends: None if it passes."""
+    waives = trial.subject.waives
+    for promise in case.promises:
+        if promise in waives:
+            return Failure(Waived(f"waives {promise}: {waives[promise]}", whole=True))
+    failures = departures(trial, case)
+    if not failures or not failures[0].is_fault:
+        return failures[0] if failures else None
+    first = trial.side.overrule(trial, case, failures[0], departures)
+    if first is not failures[0] or first.died or not case.rules.inheritable:
+        return first
+    # A failure that torch causes must not hide a later one that is the subject's own.
+    own = [failure for failure in failures if failure.is_fault]
+    for control in trial.side.controls(trial, case, first):
+        shared = {failure.signature for failure in departures(control, case)}
+        own = [failure for failure in own if failure.signature not in shared]
+        if not own:
+            message = f"{first.finding.message}, as for the control {control.subject.name}"
+            return replace(first, finding=Inherited(message, whole=first.finding.whole))
+    return own[0]
+
+
+def explain(trial: Trial[Any], case: Case, failure: Failure) -> Location:
+    """The cause of a fault: that of a simpler case that fails too, or where it goes wrong."""
+    for simpler in case.simpler() if case.simpler else ():
+        if simpler.id != case.id and (known := _fault_of(trial, simpler)):
+            return replace(known, complexity=case.complexity + _EXPLAINED)
+    found = Location()
+    if not (failure.died or case.ranks or trial.announce(f"{case.id} located")):
+        found = trial.side.locate(trial, case, failure, execute)
+    finding = failure.finding
+    cause = found.cause or finding.cause or case.cause or f"{case.function.__name__}[{case.op}]"
+    return Location(cause, found.blame or finding.blame, case.complexity + found.complexity)
+
+
+def _fault_of(trial: Trial[Any], case: Case) -> Location | None:
+    key = "fault", case.id
+    if key not in trial.cache:
+        failure = judge(trial, case)
+        trial.cache[key] = explain(trial, case, failure) if failure and failure.is_fault else None
+    found: Location | None = trial.cache[key]
+    return found
+
+
+def shrink(
+    trial: Trial[Any], case: Case, failure: Failure, complete: Callable[[Case], Case]
+) -> tuple[Case, Failure]:
+    """The smallest case that Hypothesis can draw in the same way, and that has the same fault."""
+    import hypothesis  # only failures pay for the import
+
+    redraw = case.redraw
+    assert redraw is not None
+    cause = explain(trial, case, failure).cause
+    tried: dict[str, bool] = {}
+    found = [(case, failure)]
+
+    def fails_alike(choices: random.Random) -> bool:
+        drawn = complete(redraw(choices))
+        if drawn.id not in tried:
+            came = judge(trial, drawn) if len(tried) < 4 * _SHRINK_EXAMPLES else None
+            alike = came and came.verdict == failure.verdict and not came.died
+            tried[drawn.id] = bool(came and alike and explain(trial, drawn, came).cause == cause)
+            if came and tried[drawn.id]:
+                found.append((drawn, came))
+        return tried[drawn.id]
+
+    settings = hypothesis.settings(
+        hypothesis.settings.get_profile("default"),
+        max_examples=_SHRINK_EXAMPLES,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    with contextlib.suppress(hypothesis.errors.NoSuchExample):
+        choices = hypothesis.strategies.randoms(use_true_random=False)
+        hypothesis.find(choices, fails_alike, settings=settings, random=trial.random(case.id))
+    return min(found, key=lambda pair: pair[0].complexity)

@@ -1,0 +1,136 @@
+"""A case's program as someone would have typed it, for messages and for scripts."""
+
+import ast
+import copy
+import functools
+import inspect
+import textwrap
+from typing import Any
+
+from tensorlaws._core.case import Case, Fragment, Group, Value
+from tensorlaws._core.trial import Failure
+
+_STORY_LENGTH = 200  # of the statements before the one that failed
+
+
+@functools.cache
+def _parsed(function: Any) -> ast.FunctionDef:
+    node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    assert isinstance(node, ast.FunctionDef)
+    return node
+
+
+def definition_of(function: Any) -> ast.FunctionDef:
+    """The function's tree, without its docstring. Its first line is line 1."""
+    node = copy.deepcopy(_parsed(function))
+    if ast.get_docstring(node) is not None:
+        node.body = node.body[1:] or [ast.Pass(lineno=1)]
+    return node
+
+
+def statements_of(case: Case) -> list[ast.stmt]:
+    """The program's body, with fragments, groups and small constants written in place."""
+    if isinstance(case.program, Fragment):
+        body = ast.parse(case.program.definition).body[0].body  # type: ignore[attr-defined]
+    else:
+        body = definition_of(case.program).body
+    return _Inliner(case).visit(ast.Module(body, [])).body  # type: ignore[no-any-return]
+
+
+class Renamer(ast.NodeTransformer):
+    def __init__(self, replacements: dict[str, ast.expr]) -> None:
+        self.replacements = replacements
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return copy.deepcopy(self.replacements.get(node.id, node))
+
+
+class _Inliner(ast.NodeTransformer):
+    def __init__(self, case: Case) -> None:
+        self.inputs = case.inputs
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        value = self.inputs.get(node.id, ...)
+        if isinstance(value, Group):
+            return ast.List([ast.Name(name, ast.Load()) for name in value], ast.Load())
+        return ast.Constant(value) if isinstance(value, int | float | str | None) else node
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        self.generic_visit(node)
+        statements = self._written_out(node.value, is_expression=False)
+        for statement in statements or ():
+            for part in ast.walk(statement):
+                part.lineno = part.end_lineno = node.lineno  # type: ignore[attr-defined]
+        return statements or node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        arguments: list[ast.expr] = []
+        for argument in node.args:  # f(*[x, y]) is f(x, y)
+            listed = argument.value if isinstance(argument, ast.Starred) else None
+            arguments += listed.elts if isinstance(listed, ast.List) else [argument]
+        node.args = arguments
+        if isinstance(node.func, ast.Name) and node.func.id == "Within":
+            return node.args[0]
+        statements = self._written_out(node, is_expression=True)
+        return statements[0].value if statements else node  # type: ignore[attr-defined]
+
+    def _written_out(self, node: ast.expr, is_expression: bool) -> list[ast.stmt] | None:
+        """The source of a fragment that is called with plain names or attributes, if it is one."""
+        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+            return None
+        fragment = self.inputs.get(node.func.id)
+        if not isinstance(fragment, Fragment) or fragment.is_expression != is_expression:
+            return None
+        if node.keywords or not all(isinstance(a, ast.Name | ast.Attribute) for a in node.args):
+            return None
+        defaults = [ast.Name(name, ast.Load()) for name in fragment.defaults]
+        arguments = [*node.args, *defaults[len(node.args) :]]
+        renamer = Renamer(dict(zip(fragment.parameters, arguments, strict=True)))
+        return renamer.visit(ast.parse(fragment.source)).body  # type: ignore[no-any-return]
+
+
+def message_for(case: Case, failure: Failure) -> str:
+    """What was called, and what came of it."""
+    finding = failure.finding
+    if finding.whole:
+        return finding.message
+    statements = statements_of(case)
+    *before, last = _steps(statements, failure.line + 1) or ["wrapping" if case.wrap else "it"]
+    while len("; ".join(before)) > _STORY_LENGTH:
+        before = ["...", *before[2:]]
+    story = "; ".join([*before, last]).replace(":; ", ": ")
+    used = {node.id for s in statements for node in ast.walk(s) if isinstance(node, ast.Name)}
+    given = [f"{', '.join(case.wrap)} wrapped"] * bool(case.wrap)
+    for name, value in case.inputs.items():
+        if isinstance(value, Value) and value.remark:
+            given.append(f"{name} {value.remark}")
+        elif isinstance(value, Fragment) and name in used:
+            given.append(f"{name} = {value.source}")
+    given += [f"{name} {value}" for name, value in case.setting.items()]
+    return f"{'with ' + ' and '.join(given) + ', ' if given else ''}{story} {finding.message}"
+
+
+def _steps(body: list[ast.stmt], line: int) -> list[str]:
+    """The statements up to a line, without those that only look at a result."""
+    steps = []
+    for statement in body:
+        if statement.lineno > line or isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            continue
+        is_last = line <= (statement.end_lineno or 0) or statement is body[-1]
+        if inner := getattr(statement, "body", None):
+            heading = ast.unparse(statement).partition("\n")[0]
+            steps += [heading, *_steps(inner, line)] if _steps(inner, line) else [heading[:-1]]
+            continue
+        shown: ast.AST = statement
+        if isinstance(statement, ast.Return | ast.Expr):
+            shown = statement.value or statement
+            shown = shown.value or shown if isinstance(shown, ast.Yield) else shown
+        if is_last or shown is statement or not _only_looks(statement, shown):
+            steps.append(ast.unparse(shown).replace("subject.", ""))
+    return steps
+
+
+def _only_looks(statement: ast.stmt, value: ast.AST) -> bool:
+    yields = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Yield)
+    return yields and not any(isinstance(node, ast.Call) for node in ast.walk(value))

@@ -1,0 +1,84 @@
+"""The settings of the process that a subject might change, and how to put each back."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensorlaws._private import torch_name
+
+
+def _c(name: str) -> Any:
+    return torch_name(f"torch._C:{name}")
+
+
+def _flag(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return _c(f"_get_{name}"), _c(f"_set_{name}")
+
+
+def _stack(size: Callable[[], int], pop: Callable[[], Any]) -> tuple[Any, Any]:
+    def restore(wanted: int) -> None:
+        while size() > wanted:
+            pop()
+
+    return size, restore
+
+
+def _autocast(device: str) -> list[tuple[Any, Any]]:
+    return [
+        (lambda: torch.is_autocast_enabled(device), lambda on: torch.set_autocast_enabled(device, on)),
+        (lambda: torch.get_autocast_dtype(device), lambda to: torch.set_autocast_dtype(device, to)),
+    ]
+
+
+_DEFAULT_DEVICE = torch_name("torch:_GLOBAL_DEVICE_CONTEXT")
+_FORWARD_AD = torch_name("torch.autograd.forward_ad")
+_top_saved_hooks = _c("_autograd._top_saved_tensors_default_hooks")
+_deterministic, _set_deterministic = _flag("deterministic_algorithms")
+_warn_only = _c("_get_deterministic_algorithms_warn_only")
+
+# Each is a function that reads a setting, and one that sets it. The default device comes before
+# the function modes, since it is one of them.
+SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (
+        lambda: getattr(_DEFAULT_DEVICE, "device_context", None),
+        lambda context: torch.set_default_device(context and context.device),
+    ),
+    _stack(_c("_len_torch_function_stack"), _c("_pop_torch_function_stack")),
+    _stack(_c("_len_torch_dispatch_stack"), torch_name("torch.utils._python_dispatch:_pop_mode")),
+    _stack(
+        lambda: _top_saved_hooks(True) is not None,
+        _c("_autograd._pop_saved_tensors_default_hooks"),
+    ),
+    _stack(lambda: _FORWARD_AD._current_level, _FORWARD_AD.exit_dual_level),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (torch.get_num_threads, torch.set_num_threads),
+    (
+        lambda: (_deterministic(), _warn_only()),
+        lambda state: _set_deterministic(state[0], warn_only=state[1]),
+    ),
+    *_autocast("cpu"),
+    *_autocast("cuda"),
+    *map(_flag, ["float32_matmul_precision", "mkldnn_enabled", "cudnn_enabled", "cudnn_benchmark"]),
+    *map(_flag, ["cudnn_deterministic", "cudnn_allow_tf32"]),
+    (_c("_get_flash_sdp_enabled"), _c("_set_sdp_use_flash")),
+    (_c("_get_math_sdp_enabled"), _c("_set_sdp_use_math")),
+    (
+        torch.__future__.get_swap_module_params_on_conversion,
+        torch.__future__.set_swap_module_params_on_conversion,
+    ),
+    (
+        torch.__future__.get_overwrite_module_params_on_conversion,
+        torch.__future__.set_overwrite_module_params_on_conversion,
+    ),
+    (os.getcwd, os.chdir),
+]
+
+# These cannot be set from outside the block that changed them, so they cost a new process.
+UNRESTORABLE: list[Callable[[], Any]] = [
+    torch.is_inference_mode_enabled,
+    _c("_is_torch_function_enabled"),
+]
