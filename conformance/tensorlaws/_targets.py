@@ -18,14 +18,19 @@ declared: defaultdict[str, list[Subject]] = defaultdict(list)
 
 
 def split(target: str) -> tuple[str, str | None]:
-    """A target's place and name. A drive letter's colon belongs to the place."""
-    if target.endswith(".py"):
-        return target, None
+    """A target's place and name. A name may hold anything, even a colon or ``.py``."""
+    place, colon, name = target.partition(":")
+    after_a_module = (
+        all(map(str.isidentifier, place.split(".")))
+        and not os.path.splitdrive(target)[0]  # as in C:\subjects.py
+        and not os.path.isfile(target)
+    )
+    if colon and after_a_module:
+        return place, name
     if ".py:" in target:
         stem, _, name = target.partition(".py:")
         return f"{stem}.py", name
-    place, colon, name = target.partition(":")
-    return place, name if colon else None
+    return (place, name) if colon and not target.endswith(".py") else (target, None)
 
 
 def load(target: str) -> dict[str, Subject]:
@@ -73,6 +78,8 @@ def _import(place: str) -> ModuleType:
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
         where = f" (at {frames[0].filename}:{frames[0].lineno})" if frames else ""
+        if "null bytes" in str(error):
+            where += ". Python cannot read a file that is saved as UTF-16: save it as UTF-8"
         raise UsageError(f"target {place} cannot be imported: {summary(error)}{where}") from error
 
 

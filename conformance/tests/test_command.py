@@ -55,7 +55,7 @@ def test_a_fault_is_told_and_its_script_runs(run):
 
 def test_a_report_holds_no_path_of_the_checkout(run, tmp_path, monkeypatch):
     monkeypatch.chdir(SUBJECTS.parent)
-    monkeypatch.setattr("tensorlaws._run.repro.write_scripts", lambda results: None)
+    monkeypatch.setattr("tensorlaws._report.scripts.write", lambda results: None)
     run("check", CLONES, "--law", "recorder.flags", "--json", tmp_path / "report.json")
     text = (tmp_path / "report.json").read_text()
     assert "replay('command_subjects.py:clones'" in text

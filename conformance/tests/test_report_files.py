@@ -1,22 +1,42 @@
-"""Reading, writing and merging reports. The samples pin format 1: never change them."""
+"""Reading, writing and merging reports. The samples pin the formats: never change them."""
 
 import json
 import os
+import site
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from report_builders import cases
 from tensorlaws._core.errors import UsageError
-from tensorlaws._report import files, outputs
-from tensorlaws._report.baseline import Baseline
+from tensorlaws._core.result import Result
+from tensorlaws._report import console, files, outputs, paths
+from tensorlaws._report.baseline import Baseline, OpRecord
 from tensorlaws._report.merge import merge
 from tensorlaws._report.model import Shard
 from tensorlaws._report.publish import Publisher
 
 REPORT = Path(__file__).parent / "samples" / "report-format-1.json"
 BASELINE = REPORT.with_name("baseline-format-1.json")
+BASELINE_2 = REPORT.with_name("baseline-format-2.json")
 SAMPLE = files.read_report(REPORT)
+DETAILED = replace(
+    SAMPLE,
+    shard=None,
+    results=[
+        cases("..W.uC", "copy_", "the handler of aten.copy_", blame="lib/q.py:7", complexity=3),
+        cases("..u", "mm", missing_ops={"aten.bmm.default": 1}),
+        cases("uu", "exp"),
+        *(cases("...", op) for op in ("abs", "add", "t")),
+        cases("ii", None, law="b.one"),
+    ],
+)
+
+
+def verdicts(baseline):
+    return {job: law.ops for job, law in baseline.jobs.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -29,12 +49,28 @@ def saved(text, name="saved.json", encoding="utf-8"):
     return Path(name)
 
 
-def test_format_1_is_read_and_written_as_pinned():
+def test_format_1_is_read_as_pinned_and_only_gains_keys():
     assert (SAMPLE.seed, SAMPLE.libraries) == (3, {"mine": {"mylib": "1.2"}})
     assert SAMPLE.results[0].key == ("mine", "dispatch.values", "cpu", "add")
-    assert files.to_json(SAMPLE) == REPORT.read_text()
-    assert Baseline.read(BASELINE) == Baseline.read(REPORT) == Baseline.of(SAMPLE)
-    assert Baseline.of(SAMPLE).to_json() == BASELINE.read_text()
+    pinned, written = json.loads(REPORT.read_text()), json.loads(files.to_json(SAMPLE))
+    assert written.pop("results") == [row | {"blame": None} for row in pinned.pop("results")]
+    assert pinned.items() <= written.items()
+    assert Baseline.read(REPORT) == Baseline.of(SAMPLE)
+    assert verdicts(Baseline.read(BASELINE)) == verdicts(Baseline.of(SAMPLE))
+
+
+def test_baseline_format_2_is_read_and_written_as_pinned():
+    assert Baseline.of(DETAILED).to_json() == BASELINE_2.read_text()
+    assert Baseline.read(BASELINE_2) == Baseline.of(DETAILED)
+
+
+def test_a_report_carries_all_that_a_baseline_needs():
+    report = saved(files.to_json(DETAILED))
+    assert files.read_report(report) == merge([report]) == DETAILED
+    assert Baseline.read(report) == Baseline.of(DETAILED)
+    narrow = replace(DETAILED, ops=["a*"], rerun=True)
+    assert files.read_report(saved(files.to_json(narrow))) == narrow
+    assert Baseline.read(report) == Baseline.of(narrow) != Baseline.of(DETAILED)
 
 
 def test_keys_of_a_later_release_are_passed_over():
@@ -45,14 +81,23 @@ def test_keys_of_a_later_release_are_passed_over():
 def test_a_baseline_needs_only_the_verdicts():
     row = {"subject": "s", "law": "a.b", "device": "cpu", "op": None, "verdict": "crash"}
     baseline = Baseline.read(saved(json.dumps({"format": 1, "results": [row]})))
-    assert baseline.jobs == {("s", "cpu", "a.b"): {"": "crash"}}
+    assert verdicts(baseline) == {("s", "cpu", "a.b"): {"": OpRecord("crash")}}
 
 
-@pytest.mark.parametrize("sample", [REPORT, BASELINE], ids=["report", "baseline"])
+@pytest.mark.parametrize("sample", [REPORT, BASELINE, BASELINE_2], ids=lambda path: path.name)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_baseline_from_windows_reads_the_same(sample, encoding):
     path = saved(sample.read_text().replace("\n", "\r\n"), encoding=encoding)
-    assert Baseline.read(path) == Baseline.of(SAMPLE)
+    assert Baseline.read(path) == Baseline.read(sample)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line", [1, 9])
+def test_merge_markers_are_named_with_their_line(encoding, line):
+    lines = BASELINE_2.read_text().splitlines()
+    lines[line - 1 : line] = ["<<<<<<< HEAD", lines[line - 1], "=======", ">>>>>>> main"]
+    with pytest.raises(UsageError, match=f"has merge conflict markers, from line {line}: take"):
+        Baseline.read(saved("\r\n".join(lines), encoding=encoding))
 
 
 @pytest.mark.parametrize(
@@ -60,16 +105,19 @@ def test_a_baseline_from_windows_reads_the_same(sample, encoding):
     [
         ("\n", "is empty"),
         (REPORT.read_text()[:300], "is not valid JSON: .* line"),
-        ('{\n<<<<<<< HEAD\n"format": 1', "merge conflict markers"),
+        ('{"format": 1, "format": 1}', 'has the key "format" twice'),
         ("[" * 100_000, "is not valid JSON"),
         ("[]", "was not written by tensorlaws"),
-        ('{"format": 2}', "has format 2, which is newer: upgrade"),
+        ('{"format": 3}', "has format 3, which is newer: upgrade"),
         ('{"format": true}', '"format" must be an integer, not true'),
         ('{"format": 1}', '"results" is missing'),
         ('{"format": 1, "results": [3]}', 'item 1 of "results": expected an object'),
         (REPORT.read_text().replace('"abs"', "7"), 'item 2 .* "op" must be text or null, not 7'),
         (REPORT.read_text().replace('"pass"', '"ok"'), 'item 2 .* "verdict" is "ok"'),
         (BASELINE.read_text().replace('"pass"', '"ok"'), 'in "dispatch.values": "abs" is "ok"'),
+        (BASELINE_2.read_text().replace('"pass"', '"ok"'), 'in "a.one": "ok" is none of wrong'),
+        (BASELINE_2.read_text().replace("..W", "..?"), '"copy_" is not a digest and'),
+        (BASELINE_2.read_text().replace('"mm"', '"copy_"'), '"copy_" is both wrong and pass'),
     ],
     ids=lambda text: text[:20],
 )
@@ -99,6 +147,7 @@ def with_version(**versions):
         (shard(2, profile="full"), "differ in their profile"),
         (shard(2, count=3), "differ in their number of shards: 2 and 3"),
         (shard(2, plan="another"), "differ in their choice of targets, lanes and laws"),
+        (shard(2, ops=["add"]), "differ in their choice of ops"),
         (shard(3), "there can be no shard 3/2"),
         (replace(SAMPLE, shard=None), "differ in their number of shards: 2 and none"),
         (with_version(torch="2.14.0"), "differ in their version of torch"),
@@ -129,9 +178,10 @@ def test_whole_runs_merge_unless_they_overlap():
         merged(cpu, sim, cpu)
 
 
-def test_a_baseline_is_no_report_to_merge():
+@pytest.mark.parametrize("baseline", [BASELINE, BASELINE_2], ids=lambda path: path.name)
+def test_a_baseline_is_no_report_to_merge(baseline):
     with pytest.raises(UsageError, match="is a baseline"):
-        merge([BASELINE])
+        merge([baseline])
 
 
 def test_a_write_that_fails_loses_neither_the_old_file_nor_the_run(monkeypatch, capsys):
@@ -146,6 +196,53 @@ def test_a_write_that_fails_loses_neither_the_old_file_nor_the_run(monkeypatch, 
     assert old.read_text() == "old"
     assert sorted(os.listdir()) == ["saved.json", "summary", "tensorlaws-repro"]
     assert "FAULTS: 2 causes" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_the_json_is_written_though_a_stream_is_full(stream, monkeypatch):
+    publisher = Publisher({"--json": Path("report")}, {})
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:  # closing it must not fail
+        patch.setattr(sys, stream, full)
+        with console.progress(1) as advance:
+            advance("a law", False)
+        if stream == "stdout":
+            with pytest.raises(UsageError, match="could not be printed: No space left"):
+                publisher.publish(DETAILED, DETAILED)
+        else:
+            assert publisher.publish(DETAILED, DETAILED) == 1
+    assert files.read_report(Path("report")) == DETAILED
+
+
+def test_an_error_of_the_suite_is_in_every_output_and_spares_the_baseline(capsys):
+    error = Result("s", "c.one", "cpu", None, "not_exercised", suite_error="Trace\nKeyError: 7")
+    report = replace(DETAILED, results=[*DETAILED.results, error])
+    given = {option: Path(option[2:]) for option in ("--json", "--html", "--summary")}
+    assert Publisher(given | {"--save-baseline": saved("old")}, {}).publish(report, report) == 3
+    out, err = capsys.readouterr()
+    for shown in (out, *(path.read_text() for path in given.values())):
+        assert "KeyError: 7" in shown and "copy_" in shown
+    assert out.endswith("FAULTS: 1 cause; ERROR IN TENSORLAWS: 1 law not finished\n")
+    assert (Path("saved.json").read_text(), "was not finished" in err) == ("old", True)
+    assert merge([given["--json"]]).suite_errors() == [[error]]
+
+
+@pytest.mark.parametrize("narrowed", [{"ops": ["abs"]}, {"rerun": True}])
+def test_a_run_of_some_ops_never_replaces_a_baseline(narrowed):
+    report, baseline = replace(DETAILED, **narrowed), saved(BASELINE_2.read_text())
+    Publisher({"--save-baseline": baseline}, {}).publish(report, report)
+    Publisher({"--json": baseline}, {}, baseline).publish(report, report)
+    assert baseline.read_text() == BASELINE_2.read_text()
+
+
+def test_paths_of_this_machine_are_taken_out(tmp_path):
+    library = Path(site.getsitepackages()[0], "lib", "q.py")
+    blames = [library, tmp_path / "src" / "q.py", tmp_path.parent / "beside" / "q.py"]
+    message = f"in {library} and /var{tmp_path}/x"
+    results = [cases("W", blame=f"{path}:7", message=message) for path in blames]
+    results = paths.portable(results, [])
+    assert [r.blame for r in results] == ["lib/q.py:7", "src/q.py:7", "../beside/q.py:7"]
+    assert results[0].message == f"in lib/q.py and /var{tmp_path}/x"
 
 
 def test_a_page_never_replaces_the_baseline():

@@ -1,6 +1,8 @@
 """The report as text, Markdown and HTML."""
 
 import functools
+import io
+import itertools
 import sys
 import types
 from dataclasses import replace
@@ -10,9 +12,10 @@ from importlib import metadata
 import pytest
 import torch
 
+from report_builders import cases, run_of
 from tensorlaws import RecorderSubject
 from tensorlaws._core.result import VERDICTS, Result
-from tensorlaws._report import markdown, page, text
+from tensorlaws._report import console, markdown, page, text
 from tensorlaws._report.baseline import Baseline
 from tensorlaws._report.judgement import judge
 from tensorlaws._report.libraries import libraries_of
@@ -23,10 +26,12 @@ MARKUP = "\"'></pre><img src=x> | {{ 7 * 7 }} &amp;\n````\n# \x1b[2J\0\u202e\ud8
 
 def report_with(words):
     """Every verdict, with the words wherever a subject or a file can put text."""
+    more = {"blame": words, "missing_ops": {words: 1}}
     results = [
-        Result(words, f"{words}.law", words, f"{words}{v}", v, 1, words, words, words, words, i < 2)
+        Result(words, f"{words}.law", words, f"{words}{v}", v, 1, *[words] * 4, i < 2, **more)
         for i, v in enumerate(VERDICTS)
     ]
+    results.append(Result(words, f"{words}.cut", words, None, "not_exercised", suite_error=words))
     return Report(results, 0, words, [words], None, {words: words}, {words: {words: words}})
 
 
@@ -65,7 +70,7 @@ def test_no_text_changes_the_structure_of_the_page():
 
 def test_the_page_links_only_to_itself():
     plain = Page(judged("plain"))
-    assert plain.values("href") == {f"#{name}" for name in plain.values("id")}
+    assert plain.values("href") == {f"#{name}" for name in plain.values("id")} > {"#c1"}
     assert not plain.values("src")
 
 
@@ -90,7 +95,7 @@ def test_control_characters_are_spelled_out(view):
 
 def test_no_text_breaks_out_of_the_summary():
     outside = markdown.summary(judged(MARKUP)).split("`````")[::2]
-    assert len(outside) == 3
+    assert len(outside) == 6
     lines = "".join(outside).splitlines()
     assert all("<" not in line.replace("\\<", "") for line in lines)
     assert {line.replace("\\|", "").count("|") for line in lines if line.startswith("|")} == {11}
@@ -105,22 +110,68 @@ def test_a_summary_stays_within_what_github_takes():
     assert "and 460 more" in summary
 
 
-def test_one_cause_makes_one_entry_and_wrong_answers_come_first():
-    def fault(verdict, op, lane, script):
-        repro = f"{op}.py"
-        return Result("s", "a.b", lane, op, verdict, 1, f"{op} fails", repro, script, "why", True)
+FAULTS = [
+    cases("C", "div", "another", message="div fails", complexity=0),
+    cases("W", "matrix_power", "why", complexity=9),
+    cases("C", "mul", "why", lane="sim", complexity=2),
+    cases("C", "mul", "why", message="mul fails", complexity=2, repro="mul.py", script="1 / 0"),
+    cases("C", "neg", "why", complexity=2, blame="lib/q.py:7"),
+    cases("W", "abs", "silent", message="abs differs", complexity=5),
+]
 
-    faults = [
-        fault("crash", "div", "cpu", "x"),
-        fault("wrong", "add", "cpu", "longer"),
-        fault("wrong", "mul", "cpu", "short"),
-        fault("wrong", "mul", "sim", "short"),
-    ]
-    assert text.describe_failures(faults) == (
-        "WRONG  s  a.b  mul  cpu\n  mul fails\n  same cause: a.b[add]\n  also on: sim\n"
+
+def test_one_cause_makes_one_entry_and_wrong_answers_come_first():
+    assert text.describe_failures(FAULTS) == (
+        "WRONG  s  a.one  abs  cpu\n  abs differs\n\n"
+        "CRASH  s  a.one  mul  cpu\n  mul fails\n  blame: lib/q.py:7\n"
+        "  silently wrong too, as in a.one[matrix_power]\n"
+        "  same cause: a.one[neg], a.one[matrix_power]\n  also on: sim\n"
         "  reproduce: python mul.py\n\n"
-        "CRASH  s  a.b  div  cpu\n  div fails\n  reproduce: python div.py"
+        "CRASH  s  a.one  div  cpu\n  div fails"
     )
+
+
+def test_entries_do_not_depend_on_the_order_of_the_results():
+    assert len({text.describe_failures(order) for order in itertools.permutations(FAULTS)}) == 1
+
+
+@pytest.mark.parametrize("view", [text.describe, markdown.summary, page.to_html])
+def test_each_view_leads_with_the_causes_and_has_each_once(view):
+    elsewhere = cases("C", "mul", "why", law="b.one", complexity=3, blame="lib/q.py:7")
+    shown = view(judge(run_of(*FAULTS, elsewhere)))
+    assert shown.count("lib/q.py:7") == shown.count("mul.py") == 1
+    places = [shown.index(words) for words in ("abs differs", "mul fails", "div fails")]
+    assert places == sorted(places)
+    assert places[-1] < shown.rindex("lane")
+
+
+def test_missing_ops_are_ranked_by_the_cases_that_they_block():
+    rare = {f"aten.op{number:02}.default": 1 for number in range(12)}
+    run = run_of(
+        cases("u", "a", missing_ops={"aten.exp.default": 600, "aten.add.Tensor": 700}),
+        cases("u", "b", missing_ops={"aten.exp.default": 600, **rare}),
+    )
+    assert (
+        "Ops that s lacks, by the number of refused cases that each blocks:\n"
+        "  1,200  aten.exp.default\n    700  aten.add.Tensor\n      1  aten.op00.default\n"
+    ) in text.describe(judge(run))
+    assert "aten.op07.default\n  and 4 more\n" in text.describe(judge(run))
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(terminal, monkeypatch):
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setenv("TERM", "xterm")
+    with console.progress(2) as advance:
+        advance("int8 [/sym] :smile:\n", True)
+        advance("second", False)
+    if terminal:
+        assert "\x1b[" in stream.getvalue()
+        assert "int8 [/sym] :smile:\\n" in stream.getvalue()
+    else:
+        assert stream.getvalue() == "[1/2] int8 [/sym] :smile:\\n\n[2/2] second\n\n"
 
 
 def test_libraries_are_told_from_what_the_adapter_names(monkeypatch):

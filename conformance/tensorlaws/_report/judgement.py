@@ -1,59 +1,32 @@
 """Whether a run passes: alone, or against a baseline."""
 
-import fnmatch
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from tensorlaws._core.result import FAULTS, Result
+from tensorlaws._core.result import Result
 from tensorlaws._law import family
-from tensorlaws._report.baseline import FAILS, Baseline, Job, standing
-from tensorlaws._report.model import Report, by_cause, counted, first_few, grouped, job_of
-
-# For each way to fail, the earlier standings that excuse it. A crash does not excuse a wrong
-# answer, which is silent and so worse.
-_EXCUSED_BY = {
-    "wrong": ("wrong", "known"),
-    "crash": ("wrong", "crash", "known"),
-    FAILS: ("wrong", "crash", FAILS),
-}
-_UNJUDGED = ("unsupported", "not_exercised")
-
-
-@dataclass(frozen=True)
-class Change:
-    """Ops of one law whose verdicts moved in one way."""
-
-    kind: str  # LOST, MENDED or GONE
-    results: list[Result]
-    was: str
-
-    @property
-    def heading(self) -> str:
-        first = self.results[0]
-        return f"{first.subject}  {first.law}  {first.device}"
-
-    @property
-    def detail(self) -> str:
-        ops = first_few((r.op for r in self.results if r.op is not None), most=8)
-        first = self.results[0]
-        why = f": {first.message}" if self.kind == "LOST" and first.message else ""
-        return f"{f'{ops}: ' if ops else ''}was {self.was}, now {first.verdict}{why}"
+from tensorlaws._report.baseline import Baseline
+from tensorlaws._report.causes import by_cause
+from tensorlaws._report.changes import Change, differences
+from tensorlaws._report.model import Report, counted, grouped, job_of
 
 
 @dataclass(frozen=True)
 class Judgement:
     report: Report
     failing: list[Result]  # with a baseline, only those that it does not excuse
-    gaps: list[str]
+    gaps: list[str]  # what went unchecked, and so fails the run
+    notes: list[str]
     compared: bool = False
     strict: bool = False
+    # These four are as in ``Differences``.
     excused: list[Result] = field(default_factory=list)
+    worse: dict[tuple[object, ...], str] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    partial: bool = False  # the baseline has laws, lanes or subjects that were not run
+    partial: bool = False
 
     def _moved(self, *kinds: str) -> int:
-        return sum(len(change.results) for change in self.changes if change.kind in kinds)
+        return len({r.key for each in self.changes if each.kind in kinds for r in each.results})
 
     def _problems(self) -> Iterator[str]:
         if self.failing:
@@ -65,110 +38,82 @@ class Judgement:
             yield f"STALE BASELINE: {counted(gone, 'fault')} no longer found"
         if self.gaps:
             yield "NOT CHECKED IN FULL"
+        if unfinished := sum(map(len, self.report.suite_errors())):
+            yield f"ERROR IN TENSORLAWS: {counted(unfinished, 'law')} not finished"
 
     @property
     def passes(self) -> bool:
         return not any(self._problems())
 
     @property
+    def exit_status(self) -> int:
+        return 3 if self.report.suite_errors() else 0 if self.passes else 1
+
+    @property
     def headline(self) -> str:
-        line = "; ".join(self._problems()) or ("NO NEW FAULTS" if self.excused else "CONFORMS")
+        line = "; ".join(self._problems())
         if self.excused:
-            line += f" (the baseline excuses {counted(len(by_cause(self.excused)), 'cause')})"
-        return line
+            causes = counted(len(by_cause(self.excused)), "cause")
+            return f"{line or 'NO NEW FAULTS'} (the baseline excuses {causes})"
+        return line or ("NO FAULTS IN THIS PART" if _without_a_pass(self.report) else "CONFORMS")
 
 
 def judge(report: Report, baseline: Baseline | None = None, strict: bool = False) -> Judgement:
-    failing = [result for result in report.results if result.fails]
-    gaps = list(_gaps(report, baseline))
+    gaps, notes = list(_idle_families(report, baseline)), []
+    for (subject, lane), results in _without_a_pass(report).items():
+        words = f"nothing passed for {subject} on {lane}"
+        (gaps if _needs_a_pass(report, results) else notes).append(words)
+    if not any(result.cases or result.suite_error for result in report.results):
+        gaps, notes = ["no case ran"], []
     if baseline is None:
-        return Judgement(report, failing, gaps)
-    excused = grouped(failing, lambda r: baseline.was(r) in _EXCUSED_BY[standing(r)])
-    ran, vanished = grouped(report.results, job_of), _vanished(report, baseline)
-    unrun = len(baseline.jobs.keys() - ran.keys()) - len(vanished)
+        return Judgement(report, [r for r in report.results if r.fails], gaps, notes)
+    found = differences(report, baseline)
     return Judgement(
         report,
-        excused.get(False, []),
+        found.new,
         gaps,
+        notes + found.notes,
         compared=True,
         strict=strict,
-        excused=excused.get(True, []),
-        changes=_changes(ran | {job: [] for job in vanished}, baseline),
-        notes=list(_notes(report, baseline, unrun, vanished)),
-        partial=unrun > 0,
+        excused=found.excused,
+        worse=found.worse,
+        changes=found.changes,
+        partial=found.partial,
     )
 
 
-def _gaps(report: Report, baseline: Baseline | None) -> Iterator[str]:
-    """What went unchecked, and so fails the run."""
-    if not any(result.cases for result in report.results):
-        yield "no case ran"
-    elif report.shard is None:  # a shard has only some of each family
-        families = grouped(report.results, lambda r: (r.subject, r.device, family(r.law)))
-        for (subject, lane, name), results in families.items():
-            as_before = baseline and all(baseline.jobs.get(job_of(r)) == {} for r in results)
-            if all(result.verdict == "not_exercised" for result in results) and not as_before:
-                yield f"no case of {name}.* fits {subject} on {lane}"
+def _without_a_pass(report: Report) -> dict[tuple[str, str], list[Result]]:
+    """The results of each subject and lane on which no case passed."""
+    places = grouped(report.results, lambda r: (r.subject, r.device))
+    return {
+        place: results
+        for place, results in places.items()
+        if not any(r.verdict == "pass" or "pass" in r.outcomes.values() for r in results)
+    }
 
 
-def _vanished(report: Report, baseline: Baseline) -> list[Job]:
-    """Laws of the baseline that this run asked for, but that no longer exist or apply."""
-    ran = set(map(job_of, report.results))
-    places = {(subject, lane) for subject, lane, _ in ran if report.shard is None}
-    return [
-        job
-        for job in baseline.jobs
-        if job not in ran and job[:2] in places
-        if any(fnmatch.fnmatch(job[2], glob) for glob in report.laws)
-    ]
+def _needs_a_pass(report: Report, results: list[Result]) -> bool:
+    """Whether this run is wide enough to say that the subject does nothing right."""
+    if _is_one_of_several_shards(report) or any(result.suite_error for result in results):
+        return False
+    if report.rerun:  # a clean refusal is one way to mend a fault
+        return False
+    if report.all_ops and "*" in report.laws:
+        return True
+    # The few laws or ops that were chosen may be just those with a bug, which is judged as such.
+    return not any(result.fails or result.verdict == "known" for result in results)
 
 
-def _changes(jobs: dict[Job, list[Result]], baseline: Baseline) -> list[Change]:
-    changes: dict[tuple[object, ...], Change] = {}
-    for job, results in jobs.items():
-        now = {result.op or "": result for result in results}
-        for op, was in baseline.jobs.get(job, {}).items():
-            # A law that is waived, or that has no cases left, gives one result for all its ops.
-            whole_law = now[""] if list(now) == [""] and now[""].verdict in _UNJUDGED else None
-            result = now.get(op, whole_law)
-            if result is None and was == "pass":
-                continue  # this release of torch or of the suite does not have the op
-            result = result or Result(job[0], job[2], job[1], op, "not_exercised")
-            if kind := _kind_of_change(was, result):
-                change = changes.setdefault((kind, job, was, result.verdict), Change(kind, [], was))
-                change.results.append(replace(result, op=op or None))
-    return sorted(changes.values(), key=lambda change: change.kind != "LOST")
+def _is_one_of_several_shards(report: Report) -> bool:
+    return report.shard is not None and report.shard.count > 1
 
 
-def _kind_of_change(was: str, now: Result) -> str | None:
-    if now.fails or now.verdict == "known":
-        return "GONE" if was == "wrong" and now.verdict not in ("wrong", "known") else None
-    if was == "pass":
-        return "LOST" if now.verdict in _UNJUDGED else None
-    if was in (*FAULTS, FAILS):
-        return "MENDED" if now.cases and now.verdict != "inherited" else "GONE"
-    return "MENDED" if (was, now.verdict) == ("known", "pass") else None
-
-
-def _notes(report: Report, baseline: Baseline, unrun: int, vanished: list[Job]) -> Iterator[str]:
-    now = Baseline.of(report)
-    settings = [("seed", baseline.seed, now.seed), ("profile", baseline.profile, now.profile)]
-    for name, version in now.versions.items():
-        settings.append((name, baseline.versions.get(name), version))
-    if other := [
-        f"{name} {old} (now {new})" for name, old, new in settings if old not in (None, new)
-    ]:
-        yield (
-            f"the baseline was made with {', '.join(other)}: other cases were tried, "
-            "so a new fault may be an old bug, and a mended one may still be there"
-        )
-    if unrun:
-        yield f"this run leaves out {unrun} of the baseline's {len(baseline.jobs)} law runs"
-    if new := [job for job in now.jobs if job not in baseline.jobs]:
-        yield f"the baseline lacks {_names(new)}: any fault there counts as new"
-    if vanished:
-        yield f"laws of the baseline no longer exist or apply: {_names(vanished)}"
-
-
-def _names(jobs: list[Job]) -> str:
-    return first_few(f"{law} for {subject} on {lane}" for subject, lane, law in jobs)
+def _idle_families(report: Report, baseline: Baseline | None) -> Iterator[str]:
+    if _is_one_of_several_shards(report) or not report.all_ops:  # it has only some of each family
+        return
+    empty_before = {job for job, law in baseline.jobs.items() if not law.ops} if baseline else set()
+    families = grouped(report.results, lambda r: (r.subject, r.device, family(r.law)))
+    for (subject, lane, name), results in families.items():
+        idle = all(r.verdict == "not_exercised" and not r.suite_error for r in results)
+        if idle and not empty_before.issuperset(map(job_of, results)):
+            yield f"no case of {name}.* fits {subject} on {lane}"

@@ -4,11 +4,10 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
-from tensorlaws._lanes import LANES
+from tensorlaws._core.lane import LANES
 from tensorlaws._law import all_laws, family
 from tensorlaws._report import text
 from tensorlaws._report.judgement import Judgement
-from tensorlaws._report.model import by_cause
 
 # GitHub drops a step's summary if it is over 1 MiB.
 MOST_ENTRIES = 40
@@ -18,18 +17,18 @@ LONGEST_ENTRY = 2000  # characters
 def summary(judgement: Judgement) -> str:
     head, *rows = judgement.report.table()
     sections = {
-        "New faults" if judgement.compared else "Faults": [
-            text.describe_cause(group) for group in by_cause(judgement.failing)
-        ],
+        "New faults" if judgement.compared else "Faults": text.describe_causes(judgement),
         "Changes from the baseline": [text.describe_change(c) for c in judgement.changes],
+        "Errors in tensorlaws": text.describe_suite_errors(judgement.report),
         "Not checked": judgement.gaps,
         "Notes": judgement.notes,
+        "Ops to write next": text.describe_missing_ops(judgement.report),
     }
     parts = [
         f"## tensorlaws: {judgement.headline}",
+        *(f"### {title}\n\n{_block(entries)}" for title, entries in sections.items() if entries),
         _table(head, ([_literal(cell) for cell in row] for row in rows)),
         *map(_literal, judgement.report.settings()),
-        *(f"### {title}\n\n{_block(entries)}" for title, entries in sections.items() if entries),
     ]
     return "\n\n".join(parts) + "\n\n"
 
@@ -41,7 +40,9 @@ def _literal(words: str) -> str:
 
 
 def _block(entries: list[str]) -> str:
-    shown = [e if len(e) <= LONGEST_ENTRY else f"{e[:LONGEST_ENTRY]}..." for e in entries]
+    # An entry ends with its blame and script, and a traceback with its error.
+    half = LONGEST_ENTRY // 2
+    shown = [e if len(e) <= LONGEST_ENTRY else f"{e[:half]} ... {e[-half:]}" for e in entries]
     if len(shown) > MOST_ENTRIES:
         shown[MOST_ENTRIES:] = [f"and {len(shown) - MOST_ENTRIES} more: see the full report"]
     body = text.printable("\n\n".join(shown))

@@ -8,7 +8,7 @@ from pathlib import Path
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.result import Result
 from tensorlaws._report.files import read_report
-from tensorlaws._report.model import Report, first_few, grouped, job_of
+from tensorlaws._report.model import Job, Report, first_few, grouped, job_of
 
 Parts = list[tuple[Path, Report]]
 
@@ -24,6 +24,8 @@ def merge(paths: Sequence[Path]) -> Report:
         shard=None,
         lanes=list(dict.fromkeys(lane for report in reports for lane in report.lanes)),
         laws=[glob for glob in reports[0].laws if all(glob in other.laws for other in reports)],
+        ops=list(dict.fromkeys(glob for report in reports for glob in report.ops)),
+        rerun=any(report.rerun for report in reports),
         libraries={name: each for report in reports for name, each in report.libraries.items()},
     )
 
@@ -41,6 +43,7 @@ def _traits(report: Report) -> dict[str, object]:
         **{f"version of {name}": version for name, version in versions.items()},
         "number of shards": report.shard.count if report.shard else "none",
         "choice of targets, lanes and laws": report.shard and report.shard.plan,
+        "choice of ops": report.shard and (report.ops, report.rerun),
     }
 
 
@@ -70,7 +73,7 @@ def _of_shards(parts: Parts) -> list[Result]:
 
 
 def _of_runs(parts: Parts) -> list[Result]:
-    homes: dict[tuple[str, str, str], Path] = {}
+    homes: dict[Job, Path] = {}
     for path, report in parts:
         for job in grouped(report.results, job_of):
             if job in homes:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import TypeVar
 
+from tensorlaws._core.lane import LANES
 from tensorlaws._core.result import VERDICTS, Result
-from tensorlaws._lanes import LANES
 
 Key = TypeVar("Key", bound=Hashable)
+Job = tuple[str, str, str]  # subject, lane, law
 
 
 def installed_versions() -> dict[str, str]:
@@ -43,6 +44,13 @@ class Report:
     versions: dict[str, str] = field(default_factory=installed_versions)
     libraries: dict[str, dict[str, str]] = field(default_factory=dict)  # versions, by subject
     laws: list[str] = field(default_factory=list)  # the globs that chose them
+    ops: list[str] = field(default_factory=list)  # the globs of --op
+    rerun: bool = False  # of only what failed in another report
+
+    @property
+    def all_ops(self) -> bool:
+        """Whether each law that ran was given all of its ops."""
+        return not (self.ops or self.rerun)
 
     def settings(self) -> list[str]:
         """What it takes to repeat the run, as lines of text."""
@@ -50,11 +58,27 @@ class Report:
         for libraries in self.libraries.values():
             versions |= libraries
         absent = ", ".join(lane for lane in LANES if lane not in self.lanes) or "none"
-        shard = f", shard {self.shard}" if self.shard else ""
-        return [
-            list_versions(versions),
-            f"profile {self.profile}, seed {self.seed}{shard}; lanes not run: {absent}",
-        ]
+        choices = [f"profile {self.profile}", f"seed {self.seed}"]
+        choices += [f"shard {self.shard}"] if self.shard else []
+        choices += [f"only the ops {' '.join(self.ops)}"] if self.ops else []
+        choices += ["only what failed before"] if self.rerun else []
+        return [list_versions(versions), f"{', '.join(choices)}; lanes not run: {absent}"]
+
+    def suite_errors(self) -> list[list[Result]]:
+        """The laws that a bug in tensorlaws cut short, grouped by the error's last line."""
+        broken = (result for result in self.results if result.suite_error)
+        return list(grouped(broken, lambda r: str(r.suite_error).strip().split("\n")[-1]).values())
+
+    def missing_ops(self) -> dict[str, list[tuple[str, int]]]:
+        """For each subject, the ATen ops that it lacks, by how many cases each one blocks."""
+        blocked: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for result in self.results:
+            if result.missing_ops:
+                blocked[result.subject].update(result.missing_ops)
+        return {
+            subject: sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+            for subject, counts in blocked.items()
+        }
 
     def table(self) -> list[tuple[str, ...]]:
         """A heading, then the number of each verdict for each subject and lane."""
@@ -77,8 +101,8 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key
     return dict(groups)
 
 
-def job_of(result: Result) -> tuple[str, str, str]:
-    """The unit of a run: all of its results are there, or none."""
+def job_of(result: Result) -> Job:
+    """The unit of a run: all of its results are in one shard."""
     return result.subject, result.device, result.law
 
 
@@ -96,14 +120,6 @@ def tally(results: Iterable[Result]) -> dict[str, int]:
     return dict(Counter(result.verdict for result in sorted(results, key=severity)))
 
 
-def by_cause(results: Iterable[Result]) -> list[list[Result]]:
-    """Results that share a subject and a cause, wrong answers first. Each list's first leads."""
-    groups = grouped(
-        sorted(results, key=severity), lambda r: (r.subject, r.verdict, r.cause or r.key)
-    )
-    return [sorted(group, key=lambda r: len(r.script or "")) for group in groups.values()]
-
-
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -112,3 +128,7 @@ def first_few(names: Iterable[str], most: int = 3) -> str:
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
     return ", ".join(distinct[:most]) + more
+
+
+def name_jobs(jobs: Iterable[Job]) -> str:
+    return first_few(f"{law} for {subject} on {lane}" for subject, lane, law in jobs)

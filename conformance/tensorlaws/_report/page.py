@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-import jinja2
-
 from tensorlaws._core.result import Result
 from tensorlaws._law import all_laws, family
-from tensorlaws._report import model
+from tensorlaws._report import model, scripts
+from tensorlaws._report.causes import Cause, by_cause, cause_key
 from tensorlaws._report.judgement import Judgement
-from tensorlaws._report.model import by_cause, grouped, severity
+from tensorlaws._report.model import grouped, severity
 from tensorlaws._report.text import printable
 
 # An op that passes some law is supported, whatever other laws could not try it.
@@ -32,8 +31,8 @@ class _Group:
         return model.tally(self.results)
 
     @property
-    def causes(self) -> list[list[Result]]:
-        return by_cause(r for r in self.results if r.fails or r.verdict == "known")
+    def causes(self) -> list[Cause]:
+        return by_cause(result for result in self.results if result.fails)
 
     @property
     def example(self) -> Result:
@@ -63,19 +62,31 @@ class _Group:
 
 
 def to_html(judgement: Judgement) -> str:
+    import jinja2  # only a run that asks for the page pays for the import
+
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"label": model.label, "counted": model.counted}
     environment.filters |= {"versions": model.list_versions, "first_few": model.first_few}
+    environment.filters |= {"unsigned": scripts.unsigned}
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    everything = _Group(judgement.report.results)
+    report = judgement.report
+    everything = _Group(report.results)
+    new = by_cause(judgement.failing)
+    shown = {cause_key(cause.head) for cause in new}
+    admitted = judgement.excused + [r for r in report.results if r.verdict == "known"]
+    old = by_cause(result for result in admitted if cause_key(result) not in shown)
+    numbers = {cause_key(cause.head): number for number, cause in enumerate(new + old, 1)}
+    environment.filters["number"] = lambda cause: numbers[cause_key(cause.head)]
     page = environment.from_string(source).render(
         judgement=judgement,
-        report=judgement.report,
+        report=report,
+        new=new,
+        old=old,
         subjects=everything.by("subject"),
         families=sorted(everything.by("family")),
+        missing_ops=report.missing_ops(),
         statements={law.id: law.statement for law in all_laws().values()},
-        failing={result.key for result in judgement.failing},
     )
     return printable(page) + "\n"

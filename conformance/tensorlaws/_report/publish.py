@@ -2,15 +2,14 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tensorlaws._core.errors import UsageError
-from tensorlaws._report import files, markdown, outputs, page, text
+from tensorlaws._report import console, files, markdown, outputs, page, scripts, text
 from tensorlaws._report.baseline import Baseline
 from tensorlaws._report.judgement import Judgement, judge
 from tensorlaws._report.model import Report
-from tensorlaws._run import repro
 
 _RENDERERS: dict[str, Callable[[Judgement], str]] = {
     "--json": lambda judgement: files.to_json(judgement.report),
@@ -44,26 +43,46 @@ class Publisher:
     def _is_baseline(self, path: Path) -> bool:
         return self.baseline_path is not None and outputs.same_file(path, self.baseline_path)
 
-    def publish(self, report: Report, portable: Report) -> int:
-        """Returns the exit status. Scripts come from ``report``, and all else from ``portable``."""
-        judgement = judge(portable, self.baseline, self.strict)
+    def publish(self, _: Report, report: Report) -> int:
+        """Returns the exit status."""
+        # A cause that is partly old gets the script of a new failure.
+        new = judge(report, self.baseline).failing
+        report = replace(report, results=scripts.attach(report.results, first=new))
+        judgement = judge(report, self.baseline, self.strict)
         failures = []
         # Files come first, and each is tried: a run's results are dear, and stdout may be closed.
         for option, path in self.paths.items():
-            # Otherwise a second try would excuse the new faults, or the rest would be forgotten.
-            if self._is_baseline(path) and (judgement.partial or not judgement.passes):
-                why = "covers only a part of it" if judgement.passes else "fails"
-                print(f"tensorlaws: {path} is left as it was, as the run {why}", file=sys.stderr)
+            if why := self._reason_to_keep(option, path, judgement):
+                console.say(f"tensorlaws: {path} is left as it was, as the run {why}")
                 continue
             try:
                 outputs.write(path, _RENDERERS[option](judgement), append=option == "--summary")
             except OSError as error:
                 failures.append(f"{option} {path} could not be written: {error.strerror}")
         try:
-            repro.write_scripts(report.results)
+            scripts.write(report.results)
         except OSError as error:
-            print(f"tensorlaws: no scripts in {repro.FOLDER}: {error.strerror}", file=sys.stderr)
-        print(text.describe(judgement), flush=True)
+            console.say(f"tensorlaws: no scripts in {scripts.FOLDER}: {error.strerror}")
+        try:
+            print(text.describe(judgement), flush=True)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            console.silence(sys.stdout)
+            failures.append(f"the report could not be printed: {error.strerror}")
         if failures:
             raise UsageError("; ".join(failures))
-        return 0 if judgement.passes else 1
+        return judgement.exit_status
+
+    def _reason_to_keep(self, option: str, path: Path, judgement: Judgement) -> str | None:
+        """Why a baseline must not be replaced: it would excuse new faults, or forget the rest."""
+        compared = self._is_baseline(path)
+        if not (compared or (option == "--save-baseline" and path.is_file())):
+            return None
+        if judgement.report.suite_errors():
+            return "was not finished"
+        if compared and not judgement.passes:
+            return "fails"
+        if not judgement.report.all_ops or (compared and judgement.partial):
+            return "covers only a part of it"
+        return None
