@@ -18,7 +18,7 @@ import torch
 
 PAGE = Path(__file__).parents[2] / "docs" / "findings.md"
 SETUP = re.compile(r"```python\n(.*?)```", re.DOTALL)
-ROW = re.compile(r"^\| (?:wrong|crash) \| .*? \| `(.*?)` \| `(.*?)` \|", re.MULTILINE)
+ROW = re.compile(r"^\| (?:wrong|crash|limit) \| .*? \| `(.*?)` \| `(.*?)` \|", re.MULTILINE)
 
 
 def simplified(value: Any) -> Any:
@@ -66,14 +66,29 @@ def check(common: str, section: str) -> None:
     sys.exit(1 if differing else 0)
 
 
+def counts(page: str) -> str:
+    """The rows that the table at the top of the page should have."""
+    rows = []
+    for library in re.split(r"^## ", page, flags=re.M)[1:]:
+        name = library.splitlines()[0]
+        anchor = name.lower().replace(".", "").replace(" ", "-")
+        numbers = (str(library.count(f"\n| {kind} |")) for kind in ("wrong", "crash", "limit"))
+        rows.append(f"| [{name}](#{anchor}) | {' | '.join(numbers)} |\n")
+    return "".join(rows)
+
+
 def main() -> int:
-    introduction, *sections = re.split(r"^##+ ", PAGE.read_text(encoding="utf-8"), flags=re.M)
+    page = PAGE.read_text(encoding="utf-8")
+    introduction, *sections = re.split(r"^##+ ", page, flags=re.M)
     chosen = [
         each
         for each in sections
         if ROW.search(each) and each.startswith(tuple(sys.argv[1:] or [""]))
     ]
     failed = not chosen
+    if counts(page) not in introduction:
+        print(f"The table of counts should read:\n{counts(page)}")
+        failed = True
     for section in chosen:  # each in a process, so that no library meets another
         child = multiprocessing.get_context("fork").Process(
             target=check, args=(SETUP.findall(introduction)[0], section)
