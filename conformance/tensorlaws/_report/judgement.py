@@ -59,7 +59,8 @@ class Judgement:
 
 
 def judge(report: Report, baseline: Baseline | None = None, strict: bool = False) -> Judgement:
-    gaps, notes = list(_idle_families(report, baseline)), []
+    gaps = list(_idle_families(report, baseline))
+    notes: list[str] = []
     for (subject, lane), results in _without_a_pass(report).items():
         words = f"nothing passed for {subject} on {lane}"
         (gaps if _needs_a_pass(report, results) else notes).append(words)
