@@ -5,10 +5,8 @@ from tensorlaws_impl._engine._offload import offload
 from tensorlaws_impl._engine._param import HookParam, fused_torch_functions
 from tensorlaws_impl._engine._store import BufferStore
 from tensorlaws_impl._inference_parameter import CORE_PARAM, STR_TO_DTYPE, InferenceParameter
-from tensorlaws_impl._input_memory import TensorMetadata
-from tensorlaws_impl._input_storage import InputStorage
-from tensorlaws_impl._meta.mode import MetaTensorMode
-from tensorlaws_impl._meta_tensor import MetaTensor
+from tensorlaws_impl._inputs import InputStorage, TensorMetadata
+from tensorlaws_impl._meta import MetaTensor, MetaTensorMode
 from tensorlaws_impl._stateful_tensor import StatefulTensor, TensorState
 
 __all__ = [

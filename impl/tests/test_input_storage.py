@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import logging
 import pickle
+import queue
 import weakref
 from collections import OrderedDict, deque, namedtuple
 from dataclasses import dataclass
@@ -169,6 +171,71 @@ def test_nesting_within_the_limit():
 def test_nesting_beyond_the_limit():
     with pytest.raises(ValueError, match=r"nested too deeply.*recursion limit"):
         recorded(nested(50_000))
+
+
+class Box:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+@pytest.mark.parametrize("bottom", [torch.ones(1), None], ids=["tensor", "no tensor"])
+def test_deeply_nested_objects_are_refused_after_one_look_at_each(bottom, monkeypatch):
+    depth, looked_at, referents = 5000, [], gc.get_referents
+    inputs = reduce(lambda inner, _: Box(inner=inner), range(depth), bottom)
+    monkeypatch.setattr(gc, "get_referents", lambda obj: looked_at.append(0) or referents(obj))
+    with pytest.raises(ValueError, match="nested too deeply"):
+        recorded(inputs)
+    assert len(looked_at) <= 2 * depth  # each object, and its dict
+
+
+def test_an_object_that_the_call_fills_is_replayed_empty():
+    cache = Box(layers=[Box(keys=None)], seen=0)
+    storage = recorded({"cache": cache})
+    for used in (cache, storage.get()["cache"]):
+        used.layers[0].keys, used.seen = torch.ones(2), 2
+        used.layers.append(Box(keys=torch.ones(2)))
+    got = storage.get()["cache"]
+    assert ([vars(layer) for layer in got.layers], got.seen) == ([{"keys": None}], 0)
+
+
+def test_an_empty_dynamic_cache_is_replayed_empty():
+    cache = pytest.importorskip("transformers").DynamicCache()
+    storage = recorded({"past_key_values": cache})
+    cache.update(torch.ones(1, 1, 3, 2), torch.ones(1, 1, 3, 2), 0)
+    assert (cache.get_seq_length(), storage.get()["past_key_values"].get_seq_length()) == (3, 0)
+
+
+class Closing(Box):
+    def __del__(self):
+        pass
+
+
+class Unpicklable(Box):
+    def __getstate__(self):
+        raise RuntimeError("this object stays in its process")
+
+
+class Forwarding(Box):
+    def __getattr__(self, name):
+        return getattr(self.inner, name)  # recurses on a copy that has no fields yet
+
+
+@pytest.mark.parametrize(
+    "obj",
+    [
+        object(),
+        Box(),
+        Box(tokens=queue.Queue()),
+        logging.getLogger("inputs"),
+        torch.ops.aten.add.Tensor,
+        Closing(handle=3),
+        Unpicklable(size=3),
+        Forwarding(inner=Box()),
+    ],
+    ids=lambda obj: type(obj).__name__,
+)
+def test_markers_resources_and_what_cannot_be_copied_are_kept_by_reference(obj):
+    assert rt([obj, torch.ones(1)])[0] is obj
 
 
 def test_a_freed_storage_is_refused_and_left_alone():

@@ -169,7 +169,7 @@ def test_layouts_that_plain_meta_gets_wrong(call):
     assert layouts(MetaTensor(real)) == layouts(real)
 
 
-def test_remembered_results_tell_calls_apart():
+def test_cached_results_tell_calls_apart():
     x = m(2, dtype=torch.int32)
     first, second = x + 1, x + 1
     assert first.untyped_storage() is not second.untyped_storage()

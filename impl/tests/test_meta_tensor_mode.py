@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.distributed._tools.mem_tracker import MemTracker
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -120,3 +121,75 @@ def test_flops_are_those_of_the_real_model():
     with MetaTensorMode():
         counted = flops()
     assert counted == flops() > 0
+
+
+@pytest.mark.parametrize("wanted", ["qkv", "q", "k", "v", ""])
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_attention_on_fake_cuda_counts_plain_metas_flops(wanted, key_heads):
+    def flops():
+        shapes = {"q": (2, 4, 16, 8), "k": (2, key_heads, 24, 8), "v": (2, key_heads, 24, 8)}
+        operands = [torch.ones(size, requires_grad=name in wanted) for name, size in shapes.items()]
+        with FlopCounterMode(display=False) as counter:
+            result = nn.functional.scaled_dot_product_attention(*operands, enable_gqa=True)
+            if wanted:
+                result.sum().backward()
+        return counter.get_total_flops()
+
+    with MetaTensorMode("cuda"):
+        counted = flops()
+    with torch.device("meta"):
+        assert counted == flops() > 0
+
+
+def test_attention_on_fake_cuda_is_fused_as_on_the_cpu():
+    def layouts():
+        x = torch.ones(2, 16, 4, 8, requires_grad=True).transpose(1, 2)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            result = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        [grad] = torch.autograd.grad(result.sum(), x)
+        return sorted(t.shape for t in saved), result.stride(), grad.stride()
+
+    with MetaTensorMode("cuda"):
+        found = layouts()
+    assert found == layouts()
+
+
+def test_a_memory_tracker_books_a_whole_step_on_the_fake_device():
+    def totals():
+        layer, tracker = nn.Linear(128, 128, bias=False), MemTracker()
+        tracker.track_external(layer)
+        with tracker:
+            x = torch.randn(8, 128) + torch.arange(128)
+            (x.half() @ layer.weight.half()).float().square().backward(torch.ones(8, 128))
+        peak = tracker.get_tracker_snapshot("peak")
+        return {device.type: kinds["Total"] for device, kinds in peak.items()}
+
+    with MetaTensorMode("cuda"):
+        found = totals()
+    assert found == {"cuda": totals()["cpu"]}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_run_through_grouped_mm(dtype):
+    def layouts():
+        experts = torch.ones(4, 16, 24, dtype=dtype, requires_grad=True)
+        ends = torch.ones(4).cumsum(0, dtype=torch.int32)
+        result = nn.functional.grouped_mm(torch.ones(4, 16, dtype=dtype), experts, offs=ends)
+        result.square().sum().backward()
+        return [(t.shape, t.stride(), t.dtype) for t in (result, experts.grad)]
+
+    with MetaTensorMode("cuda"):
+        found = layouts()
+    assert found == layouts()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real GPU answers")
+def test_asking_about_the_gpu_itself_is_refused_clearly():
+    before = dict(vars(torch.cuda))
+    with MetaTensorMode("cuda"), ThreadPoolExecutor(1) as pool:
+        with pytest.raises(NotImplementedError, match=r"needs a real GPU.*batched_mm"):
+            torch.cuda.get_device_capability(torch.ones(1).device)
+        elsewhere = pool.submit(torch.cuda.get_device_capability).exception()
+    assert not isinstance(elsewhere, NotImplementedError)
+    assert vars(torch.cuda) == before

@@ -64,7 +64,7 @@ def test_map_location_moves_the_fake_device():
 def test_a_later_format_is_refused_clearly(name, monkeypatch):
     value, file = from_pickle()[name], io.BytesIO()
     with monkeypatch.context() as patch:
-        patch.setattr(f"tensorlaws_impl._{name}.FORMAT", 99)
+        patch.setitem(type(value).__setstate__.__globals__, "FORMAT", 99)
         pickle.dump(value, file)
     with pytest.raises(ValueError, match=r"format 99.*upgrade tensorlaws"):
         pickle.loads(file.getvalue())

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from tensorlaws_impl._engine._classes import aux_of
 from tensorlaws_impl._engine._ops import describe
-from tensorlaws_impl._input_storage import InputStorage
-from tensorlaws_impl._meta.mode import MetaTensorMode
-from tensorlaws_impl._meta_tensor import MetaTensor
+from tensorlaws_impl._inputs import InputStorage
+from tensorlaws_impl._meta import MetaTensor, MetaTensorMode
 from tensorlaws_impl._private.engine import TorchDispatchMode, tree_leaves, tree_map_only
 
 

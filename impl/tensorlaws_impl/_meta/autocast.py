@@ -1,7 +1,7 @@
-"""Autocast, which by itself passes over meta tensors.
+"""Autocast for MetaTensors. torch's own ignores tensors on meta.
 
-torch keeps each op's policy in C++. So the call is first tried on hollow tensors of the real device
-type, and stopped at its first op: that is the cast, if autocast wants one.
+torch keeps each op's policy in C++. So the call is first tried on tensors of the real device type
+that have no memory, and stopped at its first op. If autocast wants a cast, that op is the cast.
 """
 
 from functools import cache
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from tensorlaws_impl._meta.devices import CPU, META, device_of
 from tensorlaws_impl._meta.layouts import tensors_in
-from tensorlaws_impl._private.hollow import first_op, result_dtype
+from tensorlaws_impl._private.dry_run import first_op, result_dtype
 from tensorlaws_impl._private.tensors import has_autocast_policy, tree_map_only
 
 aten = torch.ops.aten
 
-# These may have no policy of their own, but call ops that do. They are tried to their end.
+# These may have no policy of their own, but call ops that do. So their result's dtype is used.
 _COMPOSITES = """
     einsum tensordot inner linalg_multi_dot chain_matmul matrix_power linalg_matrix_power
     pad nll_loss_nd lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
@@ -31,8 +31,8 @@ def cast_operands(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     kind = next((device for device in devices if device != CPU), CPU).type
     if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
         return args, kwargs
-    is_told = kwargs.get("out") is not None or any(isinstance(v, torch.dtype) for v in values)
-    dtype = None if is_told else _dtype_for(func, args, kwargs, kind)
+    has_own_dtype = kwargs.get("out") is not None or any(isinstance(v, torch.dtype) for v in values)
+    dtype = None if has_own_dtype else _dtype_for(func, args, kwargs, kind)
     if dtype is None:
         return args, kwargs
 
@@ -50,7 +50,7 @@ def _dtype_for(func: Any, args: Any, kwargs: Any, kind: str) -> torch.dtype | No
         (_result, name in _COMPOSITES.split()),
     ):
         if applies and (wanted := ask(func, args, kwargs)) is not None:
-            with torch.autocast(kind, enabled=False):  # some ops cast of their own accord
+            with torch.autocast(kind, enabled=False):  # some ops cast even without autocast
                 if wanted != ask(func, args, kwargs):
                     return wanted
     return None

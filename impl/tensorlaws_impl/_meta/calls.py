@@ -6,6 +6,7 @@ a MetaTensor's `is_meta` is True, though its `device` is still the fake one.
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -16,22 +17,27 @@ from torch.overrides import TorchFunctionMode
 from tensorlaws_impl._meta.attributes import ATTRIBUTES
 from tensorlaws_impl._meta.autocast import cast_operands
 from tensorlaws_impl._meta.backward import BACKWARD
+from tensorlaws_impl._meta.base import MetaTensorBase, dataless_like, move, stand_in, wrap
 from tensorlaws_impl._meta.devices import CPU, META, device_of, resolve
-from tensorlaws_impl._meta.functions import REPLACEMENTS
-from tensorlaws_impl._meta.labels import Labelled, like, move, stand_in
 from tensorlaws_impl._meta.layouts import tensors_in
 from tensorlaws_impl._meta.moves import MOVES
+from tensorlaws_impl._meta.replacements import REPLACEMENTS
 from tensorlaws_impl._private.tensors import (
+    beneath_dispatch_modes,
     factory_functions,
     ignoring_overrides,
+    in_backward,
     is_any_autocast_enabled,
+    is_op,
     is_transformed,
     never_compiled,
+    no_dispatch,
     no_subclass_torch_function,
+    no_torch_function,
 )
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {**ATTRIBUTES, **MOVES}
-_entered: ContextVar[Any] = ContextVar("entered", default=None)
+_running: ContextVar[Any] = ContextVar("running", default=None)
 
 
 def handle(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
@@ -41,8 +47,8 @@ def handle(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
     if handler is None and isinstance(func, FunctionType):
         if func in BACKWARD:
             return BACKWARD[func](*args, **kwargs)
-        if _is_torchs(func) and func not in REPLACEMENTS and func is not _entered.get():
-            return _enter(func, args, kwargs)
+        if _is_torchs(func) and func not in REPLACEMENTS and func is not _running.get():
+            return _run_python_function(func, args, kwargs)
     with no_subclass_torch_function():
         return (handler or _compute)(func, args, kwargs)
 
@@ -50,25 +56,25 @@ def handle(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
 def _has_own_handler(cls: Any) -> bool:
     handler = getattr(cls.__torch_function__, "__func__", None)
     is_default = handler is Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
-    return not is_default and not issubclass(cls, Labelled)
+    return not is_default and not issubclass(cls, MetaTensorBase)
 
 
 def _is_torchs(func: FunctionType) -> bool:
     return (func.__module__ or "").partition(".")[0] == "torch"
 
 
-def _enter(func: FunctionType, args: Any, kwargs: Any) -> Any:
-    """Run one of torch's Python functions with the pretence on, as if it were the user's.
+def _run_python_function(func: FunctionType, args: Any, kwargs: Any) -> Any:
+    """Run one of torch's Python functions with `__torch_function__` on for the calls inside it.
 
     They make temporaries on their operands' `device`, and call ops that autocast covers. A few
-    come straight back to `handle`, and then run as a whole.
+    call `handle` again with themselves, and are then run with it off.
     """
-    token = _entered.set(func)
+    token = _running.set(func)
     try:
         with NewTensors(None):
             return ignoring_overrides(func)(*args, **kwargs)
     finally:
-        _entered.reset(token)
+        _running.reset(token)
 
 
 def _compute(func: Any, args: Any, kwargs: Any) -> Any:
@@ -76,13 +82,22 @@ def _compute(func: Any, args: Any, kwargs: Any) -> Any:
     if not all(tensor.is_meta for tensor in tensors):
         args = _stand_ins(args)
         kwargs = {name: _stand_ins(value) for name, value in kwargs.items()}
-    if kwargs.get("device") is not None:
+    if kwargs.get("device") is not None and not _is_passed_on_by_a_mode(func, kwargs):
         return _create(func, args, kwargs, resolve(kwargs["device"]))
     if is_any_autocast_enabled():
         args, kwargs = cast_operands(func, args, kwargs)
     if func in REPLACEMENTS and any(device_of(tensor) not in (None, META) for tensor in tensors):
-        return _adopt(REPLACEMENTS[func](func, *args, **kwargs), tensors)
-    return _adopt(func(*args, **kwargs), tensors)
+        return _with_fake_device(REPLACEMENTS[func](func, *args, **kwargs), tensors)
+    return _with_fake_device(func(*args, **kwargs), tensors)
+
+
+def _is_passed_on_by_a_mode(func: Any, kwargs: Any) -> bool:
+    """Whether this is an op of the backward pass, which a dispatch mode calls from Python.
+
+    autograd names meta as the device of casts and new tensors, since that is all it sees. That is
+    no request to leave the fake device.
+    """
+    return is_op(func) and kwargs.get("device") == META and in_backward()
 
 
 def _stand_ins(value: Any) -> Any:
@@ -98,14 +113,14 @@ def _stand_ins(value: Any) -> Any:
     return stand_in(value) if is_float and (value.dim() or value.requires_grad) else value
 
 
-def _adopt(result: Any, operands: list[Tensor]) -> Any:
-    """A composite op that makes its result from nothing gives a plain meta tensor."""
+def _with_fake_device(result: Any, operands: list[Tensor]) -> Any:
+    """Wrap plain meta results. A composite op gives one if it builds its result with a factory."""
     if type(result) is Tensor and result.is_meta and not any(result is t for t in operands):
-        devices = [each.fake_device for each in operands if isinstance(each, Labelled)]
+        devices = [each.fake_device for each in operands if isinstance(each, MetaTensorBase)]
         if devices and not is_transformed(result):
             return move(result, next((d for d in devices if d != CPU), CPU))
     if isinstance(result, (list, tuple)) and any(type(each) is Tensor for each in result):
-        return type(result)([_adopt(each, operands) for each in result])
+        return type(result)([_with_fake_device(each, operands) for each in result])
     return result
 
 
@@ -117,12 +132,23 @@ def _create(func: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
     if isinstance(out, Tensor) and not out.is_meta:
         return func(*args, **kwargs)
     kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
-    result = func(*args, **{**kwargs, "device": META})
+    with beneath_dispatch_modes(partial(_run_on, device)):
+        result = func(*args, **{**kwargs, "device": META})
     if not isinstance(result, Tensor) or result is out or device_of(result) == device:
         return result
     if result.is_leaf and not any(result is t for t in tensors_in((*args, *kwargs.values()))):
-        return like(result, device, result.requires_grad)
+        return dataless_like(result, device, result.requires_grad)
     return move(result, device)
+
+
+def _run_on(device: torch.device, op: Any, args: Any, kwargs: Any) -> Any:
+    """Run an op for a dispatch mode, which must find a new tensor on its fake device already."""
+    result = op(*args, **kwargs)
+    if kwargs.get("device") != META or not isinstance(result, Tensor):
+        return result
+    with no_torch_function(), no_dispatch():
+        cls = type(result) if isinstance(result, MetaTensorBase) else MetaTensorBase.public_class
+        return wrap(cls, result, device)
 
 
 class NewTensors(TorchFunctionMode):
@@ -135,12 +161,14 @@ class NewTensors(TorchFunctionMode):
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in BACKWARD and any(issubclass(each, Labelled) for each in types):
+        if func in BACKWARD and any(issubclass(each, MetaTensorBase) for each in types):
             with self:  # torch takes a mode off the stack while it runs
                 return BACKWARD[func](*args, **kwargs)
         if func in MOVES and not any(map(_has_own_handler, types)):
             with no_subclass_torch_function():
                 return MOVES[func](func, args, kwargs)
+        if _is_passed_on_by_a_mode(func, kwargs):
+            return func(*args, **kwargs)
         named = kwargs.get("device")
         takes_default = self._device is not None and _is_factory(func, args, kwargs)
         if not takes_default and (named is None or not _is_public(func)):

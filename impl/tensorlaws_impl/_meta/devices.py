@@ -60,15 +60,15 @@ def result_device(
     for position in _HOST_OPERANDS.get(op.overloadpacket, ()):
         operand = args[position]
         may_be_on_host.update(map(id, operand if isinstance(operand, list | tuple) else [operand]))
-    # Meta counts as the host: where torch's C++ sorts tensors by device, as `clip_grad_norm_` does,
-    # it finds that one, and sends its scalars there.
-    binding = [t for t in tensors if not (id(t) in may_be_on_host and device_of(t) in (CPU, META))]
-    first, *others = dict.fromkeys(filter(None, map(device_of, binding))) or [CPU]
+    # A scalar on meta mixes with any device, as one on the CPU does. `clip_grad_norm_` needs this:
+    # it groups tensors by device in C++, finds only meta, and moves its scalars there.
+    deciding = [t for t in tensors if not (id(t) in may_be_on_host and device_of(t) in (CPU, META))]
+    first, *others = dict.fromkeys(filter(None, map(device_of, deciding))) or [CPU]
     if not others:
         return first
     if in_backward():
-        # The engine moves the gradient of a host scalar back to the host. It cannot here, where
-        # every device looks the same to it, so a mismatch now is no fault of the caller's.
+        # Autograd normally moves a CPU scalar's gradient back to the CPU. Here it sees only meta
+        # and moves nothing, so a mismatch in backward is not the caller's error.
         return first if first != CPU else others[0]
     raise RuntimeError(
         "Expected all tensors to be on the same device, but found at least two devices, "

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tensorlaws_impl._meta import kernels
+from tensorlaws_impl._meta.base import has_data, wrap
 from tensorlaws_impl._meta.devices import META, resolve, result_device
-from tensorlaws_impl._meta.labels import has_data, label
 from tensorlaws_impl._meta.layouts import tensors_in
 from tensorlaws_impl._private.tensors import decompose, no_dispatch, no_torch_function
 
@@ -16,7 +16,7 @@ from tensorlaws_impl._private.tensors import decompose, no_dispatch, no_torch_fu
 def run_op(cls: type, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     traits = kernels.traits_of(op)
     with no_torch_function():
-        if traits.is_composite:  # they come whole under inference_mode
+        if traits.is_composite:  # inference_mode skips the step that would decompose it
             return decompose(op, args, kwargs)
 
         with no_dispatch():
@@ -33,16 +33,16 @@ def run_op(cls: type, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             if kwargs.get("device") not in (None, META):
                 device, kwargs = resolve(kwargs["device"]), {**kwargs, "device": META}
             result = kernels.run(op, args, kwargs, tensors, device)
-            return _label_all(cls, result, device, written)
+            return _wrap_all(cls, result, device, written)
 
 
-def _label_all(cls: type, result: Any, device: torch.device, written: list[Tensor]) -> Any:
+def _wrap_all(cls: type, result: Any, device: torch.device, written: list[Tensor]) -> Any:
     if isinstance(result, Tensor):
         if written and any(result is each for each in written):
             return result
         if result.layout != torch.strided:
             raise NotImplementedError(f"MetaTensor does not support the layout {result.layout}")
-        return label(cls, result, device)
+        return wrap(cls, result, device)
     if isinstance(result, (list, tuple)):
-        return type(result)([_label_all(cls, each, device, written) for each in result])
+        return type(result)([_wrap_all(cls, each, device, written) for each in result])
     return result

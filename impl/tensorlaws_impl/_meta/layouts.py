@@ -1,4 +1,4 @@
-"""All that a tensor without data is."""
+"""A tensor's dtype, shape, strides, offset and lazy bits: all that is left without its data."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorlaws_impl._meta.devices import META
-from tensorlaws_impl._private.tensors import set_bits
+from tensorlaws_impl._private.tensors import no_dispatch, set_bits
 
 
 class Layout(NamedTuple):
@@ -28,8 +28,9 @@ class Layout(NamedTuple):
         return cls(dtype, tuple(shape), stride, offset, conj, neg)
 
     def on(self, storage: torch.UntypedStorage) -> Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=META)
-        tensor.set_(storage, self.offset, self.shape, self.stride)
+        with no_dispatch():  # a mode that tracks memory would book this on meta
+            tensor = torch.empty(0, dtype=self.dtype, device=META)
+            tensor.set_(storage, self.offset, self.shape, self.stride)
         set_bits(tensor, self.conj, self.neg)
         return tensor
 
@@ -55,7 +56,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def refusal(what: object) -> NotImplementedError:
+def needs_values_error(what: object) -> NotImplementedError:
     return NotImplementedError(
         f"{what} is not supported on a MetaTensor: it depends on the values, and there is no data"
     )

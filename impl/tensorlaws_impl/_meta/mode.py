@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from tensorlaws_impl._meta.absent_gpu import explaining_absent_gpu
+from tensorlaws_impl._meta.base import dataless_like
 from tensorlaws_impl._meta.calls import NewTensors
 from tensorlaws_impl._meta.devices import Device, resolve
-from tensorlaws_impl._meta.labels import like
 
 
 class MetaTensorMode:
@@ -30,6 +31,7 @@ class MetaTensorMode:
     def __enter__(self) -> "MetaTensorMode":
         with ExitStack() as stack:
             stack.enter_context(_converting_on_registration(self._device))
+            stack.enter_context(explaining_absent_gpu())
             stack.enter_context(NewTensors(self._device))
             self._open.blocks.append(stack.pop_all())
         return self
@@ -45,7 +47,7 @@ class _OpenBlocks(threading.local):
 
 @contextmanager
 def _converting_on_registration(device: torch.device) -> Iterator[None]:
-    """Catch, as modules take them, what no mode sees: `torch.Tensor(3, 4)`, `from_numpy`."""
+    """Convert new parameters and buffers. No mode sees `torch.Tensor(3, 4)` or `from_numpy`."""
     thread = threading.get_ident()
     converted = WeakTensorKeyDictionary()  # so that ties survive
 
@@ -53,7 +55,9 @@ def _converting_on_registration(device: torch.device) -> Iterator[None]:
         if threading.get_ident() != thread or type(tensor) not in (Tensor, nn.Parameter):
             return None
         if tensor not in converted:
-            made = like(tensor, device if tensor.is_cpu else tensor.device, tensor.requires_grad)
+            made = dataless_like(
+                tensor, device if tensor.is_cpu else tensor.device, tensor.requires_grad
+            )
             is_parameter = isinstance(tensor, nn.Parameter)
             converted[tensor] = nn.Parameter(made, tensor.requires_grad) if is_parameter else made
         return converted[tensor]

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorlaws_impl._meta.base import move
 from tensorlaws_impl._meta.devices import CPU, META, Device, device_of, resolve
-from tensorlaws_impl._meta.labels import move
 
 
 def _transfer(tensor: Tensor, device: torch.device, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """The private torch names behind InputStorage, MetaTensor and InferenceParameter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
@@ -34,6 +35,11 @@ _key_of_device = torch_name("torch._C._dispatch_key_for_device")
 _NO_CHECKS = {
     f"has_torch_function{suffix}": lambda *_: False for suffix in ("", "_unary", "_variadic")
 }
+_OpOverload = torch_name("torch._ops.OpOverload")
+_DispatchMode = torch_name("torch.utils._python_dispatch.TorchDispatchMode")
+_count_modes = torch_name("torch._C._len_torch_dispatch_stack")
+_push_mode = torch_name("torch._C._push_on_torch_dispatch_stack")
+_pop_mode = torch_name("torch._C._pop_torch_dispatch_stack")
 _coo_indices = torch_name("torch.Tensor._indices")
 _coo_values = torch_name("torch.Tensor._values")
 
@@ -56,6 +62,38 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def in_backward() -> bool:
     return _graph_task_id() != -1
+
+
+def is_op(func: Any) -> bool:
+    """Whether this is one overload of an op, as dispatch modes are given."""
+    return isinstance(func, _OpOverload)
+
+
+class _Calling(_DispatchMode):  # type: ignore[valid-type, misc]
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(op, args, kwargs or {})
+
+
+@contextmanager
+def beneath_dispatch_modes(run: Callable[..., Any]) -> Iterator[None]:
+    """If dispatch modes are active, the ops that they pass on go to `run(op, args, kwargs)`."""
+    if not _count_modes():
+        yield
+        return
+    modes, inserted = [_pop_mode(None) for _ in range(_count_modes())], _Calling(run)
+    for mode in (inserted, *reversed(modes)):
+        _push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in range(_count_modes()):
+            _pop_mode(None)
+        for mode in reversed(modes):
+            _push_mode(mode)
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:
@@ -98,3 +136,10 @@ def _unchecked(function: FunctionType, closure: tuple[CellType, ...] | None) -> 
     made = FunctionType(function.__code__, names, None, function.__defaults__, closure)
     made.__kwdefaults__ = function.__kwdefaults__
     return made
+
+
+def replace_cuda_start(function: Callable[[], None]) -> Callable[[], None]:
+    """Swap the function that every use of a real GPU calls first. Returns the previous one."""
+    previous = torch_name("torch.cuda._lazy_init")
+    torch.cuda._lazy_init = function
+    return previous

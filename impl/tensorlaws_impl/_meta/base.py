@@ -1,6 +1,6 @@
-"""Putting a fake device on a meta tensor."""
+"""MetaTensor's base class, and the ways to make a MetaTensor from another tensor."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,33 +10,32 @@ from tensorlaws_impl._meta.layouts import without_data
 from tensorlaws_impl._private.tensors import make_subclass, no_torch_function
 
 
-class Labelled(Tensor):
-    """MetaTensor's base, by which the modules that it imports can recognise one."""
+class MetaTensorBase(Tensor):
+    """What the handlers know of MetaTensor. They cannot import it, since it imports them."""
 
-    fake_device: torch.device = META  # until it is labelled
+    fake_device: torch.device = META  # each instance gets its own
+    public_class: ClassVar[type]  # MetaTensor, which sets this
 
 
-def label(cls: Any, plain: Tensor, device: torch.device, requires_grad: bool = False) -> Any:
+def wrap(cls: Any, plain: Tensor, device: torch.device, requires_grad: bool = False) -> Any:
     """A leaf of class `cls` over the storage of the meta tensor `plain`."""
     made = make_subclass(cls, plain, requires_grad)
     made.__dict__["fake_device"] = device
     return made
 
 
-def like(tensor: Tensor, device: torch.device, requires_grad: bool = False) -> Any:
+def dataless_like(tensor: Tensor, device: torch.device, requires_grad: bool = False) -> Any:
     """A new MetaTensor with the layout of `tensor`, which may be real."""
-    from tensorlaws_impl._meta_tensor import MetaTensor  # it imports this module
-
-    cls = type(tensor) if isinstance(tensor, Labelled) else MetaTensor
+    cls = type(tensor) if isinstance(tensor, MetaTensorBase) else MetaTensorBase.public_class
     with no_torch_function():
-        return label(cls, without_data(tensor), device, requires_grad)
+        return wrap(cls, without_data(tensor), device, requires_grad)
 
 
 class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, device: torch.device) -> Tensor:
         ctx.source = device_of(tensor) or device
-        return like(tensor, device)
+        return dataless_like(tensor, device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tensorlaws_impl._meta.devices import CPU, META
 from tensorlaws_impl._meta.layouts import tensors_in
-from tensorlaws_impl._meta.miniatures import Miniatures, empty_in_order
-from tensorlaws_impl._private.hollow import cpu_convolution_format
+from tensorlaws_impl._meta.small_operands import SmallOperands, empty_in_order
+from tensorlaws_impl._private.dry_run import cpu_convolution_format
 from tensorlaws_impl._private.tensors import (
     schema_of,
     suggest_memory_format,
@@ -27,7 +27,7 @@ Kernel = Callable[..., Any]  # takes the op, then its arguments
 
 @cache
 def kernel_for(op: Any, device: torch.device) -> Kernel | None:
-    """None where torch's own meta kernel is the best there is, as it always is for meta itself."""
+    """None if torch's own meta kernel is to be used, as it always is when the device is meta."""
     if device == META:
         return None
     if torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
@@ -45,14 +45,14 @@ def _laid_out_by_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
     """torch's meta kernel gives the shapes, and the CPU's the order of dimensions."""
     result = op(*args, **kwargs)
     tensors = tensors_in((*args, *kwargs.values()))
-    miniatures = Miniatures(tensors)
-    if not miniatures.fit or not all(tensor.numel() for tensor in tensors):
+    small_operands = SmallOperands(tensors)
+    if not small_operands.are_small or not all(tensor.numel() for tensor in tensors):
         return result
     if op is aten._fft_c2r.default:
-        (size,) = miniatures.shrink([args[0].shape[args[1][-1]]])
+        (size,) = small_operands.shrink([args[0].shape[args[1][-1]]])
         args = (*args[:3], 2 * size - 1)
     try:
-        small = miniatures.call(op, args, kwargs)
+        small = small_operands.call(op, args, kwargs)
     except RuntimeError:  # the CPU has no kernel for this dtype, but the fake device may
         return result
     if isinstance(result, Tensor):
@@ -65,9 +65,9 @@ def _laid_out_by_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _computed_by_cpu(op: Any, *args: Any, **kwargs: Any) -> Any:
     """For ops whose results have only sizes that their operands have."""
-    miniatures = Miniatures(tensors_in((*args, *kwargs.values())))
-    small = miniatures.call(op, args, kwargs)
-    return tuple(empty_in_order(miniatures.enlarge(each.shape), each) for each in small)
+    small_operands = SmallOperands(tensors_in((*args, *kwargs.values())))
+    small = small_operands.call(op, args, kwargs)
+    return tuple(empty_in_order(small_operands.enlarge(each.shape), each) for each in small)
 
 
 def _least_squares(op: Any, a: Tensor, b: Tensor, *args: Any, driver: str | None = None) -> Any:
@@ -106,7 +106,7 @@ def _convolution(
     if tensor.dim() > 3:
         memory_format = cpu_convolution_format(tensor, weight, *rest)
         return torch.empty_like(result, memory_format=memory_format)
-    # One dimension is done as two, on a contiguous input.
+    # The CPU runs a 1-D convolution as a 2-D one, on a contiguous input.
     stride, padding, dilation, transposed, output_padding, groups = rest
     rest = ([1, *stride], [0, *padding], [1, *dilation], transposed, [0, *output_padding], groups)
     tensor, weight = tensor.contiguous().unsqueeze(2), weight.unsqueeze(2)
@@ -128,6 +128,20 @@ def _ctc_loss(op: Any, log_probs: Tensor, targets: Tensor, *args: Any) -> Any:
         if (lengths.numel() if isinstance(lengths, Tensor) else len(lengths)) != batch:
             raise RuntimeError("input_lengths and target_lengths must be of size batch_size")
     return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 2 * targets.shape[-1] + 1)
+
+
+def _grouped_mm(op: Any, a: Tensor, b: Tensor, offs: Any = None, *args: Any) -> Tensor:
+    """The meta kernel takes only bfloat16. Real devices also take float16 and float32."""
+    if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.float32):
+        return op(a, b, offs, *args)
+
+    def padded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Real kernels start each row on a multiple of 16 bytes."""
+        *leading, length = tensor.shape
+        room = length + -length % (16 // dtype.itemsize)
+        return torch.empty(*leading, room, dtype=dtype, device=META)[..., :length]
+
+    return padded(op(padded(a, torch.bfloat16), padded(b, torch.bfloat16), offs), a.dtype)
 
 
 def _gradient_of_input(op: Any, grad: Tensor, input: Tensor, *args: Any) -> Tensor:
@@ -164,6 +178,7 @@ _EVERY_DEVICE: dict[Any, Kernel] = {
     aten.linalg_lstsq.default: _least_squares,
     aten.view_copy.default: lambda op, tensor, size: op(tensor.contiguous(), size),
     aten.convolution.default: _convolution,
+    aten._grouped_mm.default: _grouped_mm,
     aten.histogram.bin_ct: _histogram,
     aten.histogram.bins_tensor: _histogram,
     aten._histogramdd_bin_edges.default: _grid_edges,

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorlaws_impl._input_memory import SharedMemory, TensorMetadata
-from tensorlaws_impl._input_recipes import Parts, Recipe, build
+from tensorlaws_impl._inputs.memory import SharedMemory, TensorMetadata
+from tensorlaws_impl._inputs.recipes import Parts, Recipe, build
 from tensorlaws_impl._private.tensors import no_torch_function
 from tensorlaws_impl._saved import FORMAT, check_format
 

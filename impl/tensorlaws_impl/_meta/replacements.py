@@ -14,48 +14,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tensorlaws_impl._meta.layouts import refusal, tensors_in
-from tensorlaws_impl._meta.miniatures import Miniatures
-from tensorlaws_impl._private.hollow import cpu_flash_attention, cpu_takes_flash_attention
-from tensorlaws_impl._private.tensors import (
-    ignoring_overrides,
-    no_torch_function,
-)
-
-
-def _attention(
-    func: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor:
-    """Meta would always take the unfused path, which lays out and saves other tensors."""
-    operands = (query, key, value, attn_mask, dropout_p, is_causal)
-    is_regular = query.dtype == key.dtype == value.dtype and not (
-        is_causal and attn_mask is not None
-    )
-    has_valid_mask = attn_mask is None or attn_mask.dtype in (torch.bool, query.dtype)
-    if not (is_regular and has_valid_mask and cpu_takes_flash_attention(*operands, **options)):
-        return func(*operands, **options)
-    if attn_mask is not None:
-        attn_mask = attn_mask.to(query.dtype)
-    scale = options.get("scale")
-    return cpu_flash_attention(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[
-        0
-    ]
+from tensorlaws_impl._meta.attention import attention
+from tensorlaws_impl._meta.layouts import needs_values_error, tensors_in
+from tensorlaws_impl._meta.small_operands import SmallOperands
+from tensorlaws_impl._private.tensors import ignoring_overrides, no_torch_function
 
 
 def _covariance(func: Any, input: Tensor, **options: Any) -> Tensor:
     weights = tensors_in(options.values())
-    miniatures = Miniatures([input, *weights])
+    small_operands = SmallOperands([input, *weights])
     with no_torch_function():
-        small = miniatures.call(func, (input,), options)
+        small = small_operands.call(func, (input,), options)
     total = sum((each.sum() for each in weights), input.sum()).to(small.dtype)
-    return total.expand(miniatures.enlarge(small.shape)).clone()
+    return total.expand(small_operands.enlarge(small.shape)).clone()
 
 
 def _combinations(func: Any, input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
@@ -78,12 +49,12 @@ def _gaussian_nll_loss(func: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def _tensor_split(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if any(each.is_meta for each in tensors_in((*args, *kwargs.values()))):
-        raise refusal("Splitting at a tensor of indices")
+        raise needs_values_error("Splitting at a tensor of indices")
     return func(input, *args, **kwargs)
 
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    F.scaled_dot_product_attention: _attention,
+    F.scaled_dot_product_attention: attention,
     F.gaussian_nll_loss: _gaussian_nll_loss,
     F.one_hot: lambda func, *args, **kwargs: func(*args, **kwargs).contiguous(),
     torch.combinations: _combinations,

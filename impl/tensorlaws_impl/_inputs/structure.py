@@ -5,24 +5,16 @@ circular references. Its persistent IDs stand for the tensors and for all that i
 reference, classes included, so local classes and lambdas need not be picklable.
 """
 
-import dataclasses
-import gc
 import io
 import pickle
 import sys
 import types
-from collections import UserList, deque
-from collections.abc import Mapping, Sequence
-from enum import Enum
+from collections.abc import Sequence
 from typing import Any
 
-import numpy
 import torch
 
-_CONTAINERS = (list, tuple, Mapping, set, frozenset, deque, UserList, types.SimpleNamespace)
-_BUFFERS = (bytearray, numpy.ndarray)
-# These can lead to tensors, but they are code rather than data.
-_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, Enum, torch.nn.Module)
+from tensorlaws_impl._inputs.objects import Survey
 
 
 def split(inputs: Any) -> tuple[bytes, list[Any], list[torch.Tensor]]:
@@ -50,7 +42,7 @@ class _Splitter(pickle.Pickler):
         self.tensors: list[torch.Tensor] = []
         self.references: list[Any] = []
         self._ids: dict[int, int] = {}
-        self._tensor_free: dict[int, Any] = {}  # holds the objects, so that no id is reused
+        self._survey = Survey()
 
     def persistent_id(self, obj: Any) -> int | None:
         """A tensor's index, the complement of a reference's index, or None to look inside."""
@@ -59,7 +51,7 @@ class _Splitter(pickle.Pickler):
         if isinstance(obj, torch.Tensor):
             index = len(self.tensors)
             self.tensors.append(obj)
-        elif self._is_rebuilt(obj):
+        elif self._survey.is_copied(obj):
             return None
         else:
             index = ~len(self.references)
@@ -71,30 +63,6 @@ class _Splitter(pickle.Pickler):
         if isinstance(obj, types.MappingProxyType):
             return types.MappingProxyType, (dict(obj),)
         return NotImplemented
-
-    def _is_rebuilt(self, obj: Any) -> bool:
-        if isinstance(obj, _CODE):
-            return False
-        if isinstance(obj, _CONTAINERS + _BUFFERS) or dataclasses.is_dataclass(obj):
-            return True
-        return _can_hold(obj) and self._holds_tensor(obj)
-
-    def _holds_tensor(self, root: Any) -> bool:
-        seen, pending = {}, [root]
-        while pending:
-            obj = pending.pop()
-            if isinstance(obj, torch.Tensor):
-                return True
-            if id(obj) not in seen and id(obj) not in self._tensor_free and _can_hold(obj):
-                seen[id(obj)] = obj
-                pending += gc.get_referents(obj)
-        self._tensor_free.update(seen)
-        return False
-
-
-def _can_hold(obj: Any) -> bool:
-    has_fields = hasattr(obj, "__dict__") or hasattr(type(obj), "__slots__")
-    return (has_fields or isinstance(obj, _CONTAINERS)) and not isinstance(obj, _CODE)
 
 
 class _Filler(pickle.Unpickler):

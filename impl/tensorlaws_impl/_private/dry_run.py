@@ -25,7 +25,7 @@ class _ReachedOp(Exception):
     """Holds the op, and its arguments' values."""
 
 
-class _Stopping(Tensor):
+class _StopsAtFirstOp(Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -33,7 +33,7 @@ class _Stopping(Tensor):
         raise _ReachedOp(op, (*args, *(kwargs or {}).values()))
 
 
-class _Running(Tensor):
+class _RunsOnMeta(Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -48,29 +48,33 @@ class _Running(Tensor):
         if "device" in kwargs:
             meta_kwargs["device"] = "meta"
         result = op(*meta_args, **meta_kwargs)
-        result = tree_map_only(Tensor, lambda t: _hollow(cls, t, devices[0]), result)
+        result = tree_map_only(Tensor, lambda t: _without_memory(cls, t, devices[0]), result)
         return _with_aliasing(op, args, kwargs, result)
 
 
-def _hollow(cls: type, t: Tensor, device: torch.device | str, requires_grad: bool = False) -> Any:
-    # Only the CPU's may require grad: autograd aborts the process on a device that is absent.
+def _without_memory(
+    cls: type, t: Tensor, device: torch.device | str, requires_grad: bool = False
+) -> Any:
+    # Only those on the CPU may require grad: autograd aborts the process on an absent device.
     options = {"dtype": t.dtype, "device": device, "requires_grad": requires_grad}
     return _make_wrapper(cls, t.shape, t.stride(), **options)
 
 
 def _call(cls: type, func: Any, args: Any, kwargs: Any, device_of: DeviceOf) -> Any:
     with no_torch_function():
-        call = tree_map_only(Tensor, lambda t: _hollow(cls, t, device_of(t)), (args, kwargs))
+        call = tree_map_only(
+            Tensor, lambda t: _without_memory(cls, t, device_of(t)), (args, kwargs)
+        )
         try:
             return func(*call[0], **call[1])
-        except RuntimeError:  # the arguments are bad, which the true call will say
+        except RuntimeError:  # bad arguments: let the real call raise torch's error
             return None
 
 
 def first_op(func: Any, args: Any, kwargs: Any, device_of: DeviceOf) -> tuple[Any, ...]:
     """The first op that the call would run, if any, and its arguments' values."""
     try:
-        _call(_Stopping, func, args, kwargs, device_of)
+        _call(_StopsAtFirstOp, func, args, kwargs, device_of)
     except _ReachedOp as reached:
         return reached.args
     return None, ()
@@ -78,13 +82,13 @@ def first_op(func: Any, args: Any, kwargs: Any, device_of: DeviceOf) -> tuple[An
 
 def result_dtype(func: Any, args: Any, kwargs: Any, device_of: DeviceOf) -> torch.dtype | None:
     """The dtype of the call's first result, or None if it would fail."""
-    result = _call(_Running, func, args, kwargs, device_of)
+    result = _call(_RunsOnMeta, func, args, kwargs, device_of)
     first = result[0] if isinstance(result, tuple) else result
     return None if first is None else first.dtype
 
 
 def _on_cpu(t: Tensor) -> Tensor:
-    return _hollow(_Stopping, t, "cpu", t.requires_grad)
+    return _without_memory(_StopsAtFirstOp, t, "cpu", t.requires_grad)
 
 
 def cpu_convolution_format(tensor: Tensor, weight: Tensor, *options: Any) -> torch.memory_format:
@@ -95,5 +99,5 @@ def cpu_convolution_format(tensor: Tensor, weight: Tensor, *options: Any) -> tor
 
 def cpu_takes_flash_attention(*args: Any, **kwargs: Any) -> bool:
     with no_torch_function(), no_dispatch():
-        hollow = tree_map_only(Tensor, _on_cpu, args)
-        return _select_attention(*hollow, **kwargs) == int(_FLASH_ATTENTION)
+        operands = tree_map_only(Tensor, _on_cpu, args)
+        return _select_attention(*operands, **kwargs) == int(_FLASH_ATTENTION)

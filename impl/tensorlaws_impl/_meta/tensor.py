@@ -1,9 +1,9 @@
-"""MetaTensor: a tensor with a layout and a pretended device, but no data.
+"""MetaTensor: a tensor with a layout and a fake device, but no data.
 
 To torch's C++ it is a meta tensor, so views, in-place changes of shape and autograd need no help,
-and no absent device is ever touched. The pretence lives in two hooks. `__torch_function__` answers
-questions about the device and turns requests for a device into requests for meta.
-`__torch_dispatch__` sees every op, backward included, and gives each result its device.
+and no absent device is ever touched. Two hooks fake the device. `__torch_function__` answers
+questions about it, and turns requests for a device into requests for meta. `__torch_dispatch__`
+sees every op, backward included, and gives each result its device.
 """
 
 import copy
@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorlaws_impl._meta.base import MetaTensorBase, wrap
 from tensorlaws_impl._meta.calls import handle
 from tensorlaws_impl._meta.devices import META, Device, device_of, resolve
 from tensorlaws_impl._meta.dispatch import run_op
-from tensorlaws_impl._meta.labels import Labelled, label
 from tensorlaws_impl._meta.layouts import Layout, without_data
 from tensorlaws_impl._private.tensors import (
     is_torch_function_off,
@@ -29,7 +29,7 @@ from tensorlaws_impl._private.tensors import (
 from tensorlaws_impl._saved import FORMAT, check_format
 
 
-class MetaTensor(Labelled):
+class MetaTensor(MetaTensorBase):
     """A tensor with the layout of `elem` and no data, which pretends to be on `fake_device`.
 
     The default device is `elem`'s own. The result is a leaf, and does not keep `elem` alive.
@@ -44,15 +44,15 @@ class MetaTensor(Labelled):
         with no_torch_function():
             own = device_of(elem) or META
             device = own if fake_device is None else resolve(fake_device)
-            return label(cls, without_data(elem), device, elem.requires_grad)
+            return wrap(cls, without_data(elem), device, elem.requires_grad)
 
     def __init__(self, elem: Tensor, fake_device: Device | None = None) -> None:
         pass
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        # Not a handler, because saved-tensor hooks run inside an op and must get the same answer as
-        # outside it. Only the meta kernels, which run with all handlers off, are told the truth.
+        # A property, because saved-tensor hooks run inside an op, where `__torch_function__` is off
+        # for subclasses. Only meta kernels, which run with it off altogether, see the meta device.
         return META if is_torch_function_off() else self.fake_device
 
     @property
@@ -96,7 +96,7 @@ class MetaTensor(Labelled):
             raise RuntimeError("Only graph leaves support the deepcopy protocol: detach() it first")
         with no_torch_function():
             plain = Layout.of(self).on(copy.deepcopy(self.untyped_storage(), memo))
-            made = memo[id(self)] = label(type(self), plain, self.fake_device, self.requires_grad)
+            made = memo[id(self)] = wrap(type(self), plain, self.fake_device, self.requires_grad)
         made.grad = copy.deepcopy(self.grad, memo)
         vars(made).update(copy.deepcopy(vars(self), memo))
         return made
@@ -126,4 +126,5 @@ class MetaTensor(Labelled):
         return run_op(cls, op, args, kwargs or {})
 
 
+MetaTensorBase.public_class = MetaTensor
 torch.serialization.add_safe_globals([MetaTensor])

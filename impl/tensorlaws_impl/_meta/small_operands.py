@@ -1,8 +1,8 @@
 """Small real tensors that a CPU kernel treats as it would the large ones they stand for.
 
 A kernel chooses its output's dtype and order of dimensions by comparing sizes and strides, not by
-their magnitudes. A miniature keeps those comparisons: the distinct sizes above 1 become 2, 3, 4 and
-so on, and its strides have the same order, ties, zeros and gaps.
+their magnitudes. A small operand keeps those comparisons: the distinct sizes above 1 become 2, 3, 4
+and so on, and its strides have the same order, ties, zeros and gaps.
 """
 
 import warnings
@@ -19,8 +19,8 @@ from tensorlaws_impl._private.tensors import tree_map_only
 MAX_ELEMENTS = 1 << 20
 
 
-class Miniatures:
-    """One scale for all the operands of a call."""
+class SmallOperands:
+    """Maps the sizes of all the operands of one call to small ones, and back."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         sizes = sorted({size for tensor in tensors for size in tensor.shape} | {0, 1})
@@ -29,7 +29,7 @@ class Miniatures:
         # The operands may broadcast, so this bounds the result too.
         depth = max(tensor.dim() for tensor in tensors)
         shapes = [(1,) * (depth - t.dim()) + self.shrink(t.shape) for t in tensors]
-        self.fit = prod(map(max, zip(*shapes, strict=True))) <= MAX_ELEMENTS
+        self.are_small = prod(map(max, zip(*shapes, strict=True))) <= MAX_ELEMENTS
 
     def shrink(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(self._small[size] for size in shape)
@@ -39,8 +39,8 @@ class Miniatures:
         return tuple(self._large[size] for size in shape)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call `function` on miniatures with values from 1 to 2, which few ops object to."""
-        if not self.fit:
+        """Call `function` on small operands with values from 1 to 2, which most ops accept."""
+        if not self.are_small:
             raise NotImplementedError(
                 f"MetaTensor does not support {function} on so many dimensions"
             )

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws_impl._input_structure import fill, split
-from tensorlaws_impl._meta_tensor import MetaTensor
+from tensorlaws_impl._inputs.structure import fill, split
+from tensorlaws_impl._meta import MetaTensor
 from tensorlaws_impl._private.tensors import (
     coo_parts,
     make_subclass,
