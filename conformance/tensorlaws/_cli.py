@@ -13,18 +13,18 @@ from pathlib import Path
 
 from tensorlaws import _targets
 from tensorlaws._core.errors import UsageError
+from tensorlaws._core.law import all_laws
 from tensorlaws._core.profile import PROFILES
 from tensorlaws._core.result import Result
 from tensorlaws._lanes import LANES
-from tensorlaws._law import all_laws
 from tensorlaws._report import files, markdown
 from tensorlaws._report.merge import merge
 from tensorlaws._report.model import Report, Shard, installed_versions, tally
 from tensorlaws._report.publish import Publisher
 from tensorlaws._report.text import printable
+from tensorlaws._run.jobs import Job
 from tensorlaws._run.plan import plan
 from tensorlaws._run.session import run_jobs
-from tensorlaws._run.supervisor import Job
 
 _OUTPUTS = {
     "--json": "write the report as JSON",
@@ -92,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", action="append", choices=LANES, help="a lane to run on (default: cpu)")
     add("--profile", choices=list(PROFILES), default="quick", help="how hard to try")
     add("--law", action="append", metavar="GLOB", help="run only the laws that match")
+    add("--op", action="append", default=[], metavar="GLOB", help="run only the ops that match")
     add("--seed", type=int, default=0, metavar="N", help="picks the cases (default: 0)")
     add("--timeout", type=_seconds, metavar="SECONDS", help="the time that one case may take")
     add("-n", type=_workers, default=1, dest="workers", metavar="WORKERS", help="processes to use")
@@ -119,7 +120,7 @@ def _check(args: argparse.Namespace) -> int:
     publisher = _publisher(args, {Path(p): "a target" for p in places if p.endswith(".py")})
     lanes = list(dict.fromkeys(args.device or ["cpu"]))
     laws = args.law or ["*"]
-    whole = plan(args.targets, lanes, laws, args.profile, args.seed, args.timeout)
+    whole = plan(args.targets, lanes, laws, args.profile, args.seed, args.timeout, args.op)
     jobs = whole.shard(*args.shard) if args.shard else whole.jobs
     finished = itertools.count(1)
 

@@ -1,22 +1,21 @@
-"""What a law is, and the registry of all laws."""
+"""Runs the laws under ``_laws`` on the core, until each kind has moved to ``_kinds``."""
 
-import fnmatch
 import functools
-import importlib
-import inspect
-import pkgutil
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import hypothesis
 import torch
 from hypothesis.strategies import SearchStrategy
 
-from tensorlaws._core.errors import UsageError
+from tensorlaws._core.case import Case, Rules
+from tensorlaws._core.findings import Finding
+from tensorlaws._core.law import law as new_law
 from tensorlaws._core.profile import Profile
 from tensorlaws._core.subject import Subject
-from tensorlaws._lanes import LANES
+from tensorlaws._core.trial import Side
 
 S = TypeVar("S", bound=Subject)
 
@@ -54,35 +53,66 @@ class Cases:
     examples: int = 25  # drawn in the quick profile
 
 
+class _Side(Side[Any]):
+    pass
+
+
 @dataclass(frozen=True)
-class Law:
-    id: str
-    statement: str
-    kind: type[Subject]
-    cases: Callable[[Trial[Any]], Iterable[Cases]]
+class _Old:
     check: Callable[[Trial[Any], Any], None]
-    promise: str | None = None
-    lanes: Sequence[str] = LANES
-    when: Callable[[Any], bool] = lambda subject: True
-    patience: float = 1  # multiplies the time that one case may take
+    case: Any
 
-    def applies(self, subject: Subject, lane: str) -> bool:
-        return isinstance(subject, self.kind) and lane in self.lanes and self.when(subject)
+    def __repr__(self) -> str:
+        return f"{self.check.__name__} {getattr(self.case, 'source', '')} {self.case!r}"
 
 
-_REGISTRY: dict[str, Law] = {}
+def old_trial(trial: Any) -> Trial[Any]:
+    lane = trial.lane
+    fields = trial.subject, trial.target, lane.name, lane.device, trial.profile, trial.seed
+    return Trial(*fields, cache=trial.cache)
 
 
-def family(law_id: str) -> str:
-    return law_id.partition(".")[0]
+def _run_old(subject: _Side, old: _Old) -> None:
+    try:
+        old.check(old_trial(subject.trial), old.case)
+    except Finding as finding:
+        finding.whole = True
+        raise
 
 
-def register(law_id: str, stated_by: Callable[..., Any], **fields: Any) -> None:
-    """Add a law whose statement is the first paragraph of a function's docstring."""
-    if law_id in _REGISTRY:
-        raise ValueError(f"two laws have the ID {law_id}")
-    statement = " ".join((inspect.getdoc(stated_by) or "").split("\n\n")[0].split())
-    _REGISTRY[law_id] = Law(law_id, statement, **fields)
+def _drawn(trial: Any, cases: Cases) -> list[Any]:
+    found: list[Any] = []
+
+    @hypothesis.seed(trial.random(cases.op).getrandbits(64))
+    @hypothesis.settings(
+        max_examples=cases.examples * trial.profile.effort,
+        database=None,
+        derandomize=False,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(cases.source)  # type: ignore[arg-type]
+    def collect(case: Any) -> None:
+        found.append(case)
+
+    collect()
+    return found
+
+
+def register(
+    law_id: str, stated_by: Any, kind: Any, cases: Any, check: Any, **options: Any
+) -> None:
+    @functools.wraps(stated_by)
+    def build(trial: Any) -> Iterable[Case]:
+        for group in cases(old_trial(trial)):
+            if trial.wants(group.op):
+                is_drawn = isinstance(group.source, SearchStrategy)
+                for case in _drawn(trial, group) if is_drawn else group.source:
+                    inputs, rules = {"old": _Old(check, case)}, Rules(oracle=False)
+                    cause = f"{law_id}[{group.op}]"
+                    yield Case(inputs, (), group.op, _run_old, rules=rules, cause=cause)
+
+    new_law(law_id, kind=kind, side=_Side, **options)(build)
 
 
 Check = TypeVar("Check", bound=Callable[[Trial[Any], Any], None])
@@ -104,20 +134,3 @@ def law(
         return check
 
     return decorate
-
-
-@functools.cache
-def all_laws() -> dict[str, Law]:
-    """Every law of every module in ``_laws``, by family and then in order of definition."""
-    package = importlib.import_module("tensorlaws._laws")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
-    return dict(sorted(_REGISTRY.items(), key=lambda item: family(item[0])))
-
-
-def matching(patterns: Sequence[str]) -> list[str]:
-    """The IDs that match any of the globs. A glob that matches nothing is an error."""
-    for pattern in patterns:
-        if not fnmatch.filter(all_laws(), pattern):
-            raise UsageError(f"no law matches {pattern!r}: `tensorlaws laws` lists them")
-    return [name for name in all_laws() if any(fnmatch.fnmatch(name, p) for p in patterns)]

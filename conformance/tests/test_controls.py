@@ -5,8 +5,9 @@ import re
 import pytest
 
 from tensorlaws import TensorSubject
-from tensorlaws._law import all_laws
-from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._core.law import all_laws
+from tensorlaws._run.jobs import Job
+from tensorlaws._run.supervisor import supervisor
 from tensorlaws._tensor import controls
 
 NO_OPERAND_OR_NO_CPU = re.compile(
@@ -43,7 +44,7 @@ def test_an_empty_subclass_passes_or_inherits(law, device, profile):
 
 
 def test_what_torch_does_to_every_subclass_is_inherited():
-    [result] = run(controls.empty_subclass, "lifecycle.save", op="safe_globals")
+    [result] = run(controls.empty_subclass, "lifecycle.save", ops=("safe_globals",))
     assert (result.verdict, result.fails) == ("inherited", False)
     assert "empty_subclass" in result.message
 

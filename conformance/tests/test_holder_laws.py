@@ -7,8 +7,9 @@ import plain_holders
 from plain_holders import Slot, slot
 from tensorlaws import RecorderSubject, StateSubject
 from tensorlaws._core.errors import UsageError
-from tensorlaws._law import all_laws
-from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._core.law import all_laws
+from tensorlaws._run.jobs import Job
+from tensorlaws._run.supervisor import supervisor
 
 # These have nothing to judge in a subject that lacks what they look at.
 IDLE = {"recorder.memory_format", "recorder.sparse_and_nested"}

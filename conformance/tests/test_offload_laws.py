@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensorlaws._run.search import attempt
 
 from mutants.offload_mutants import streaming
 from offload_control import on_device
@@ -13,8 +14,8 @@ from tensorlaws._core.profile import PROFILES
 from tensorlaws._law import Trial, all_laws
 from tensorlaws._offload.program import Program
 from tensorlaws._offload.values import difference, snapshot
-from tensorlaws._run.search import attempt
-from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._run.jobs import Job
+from tensorlaws._run.supervisor import supervisor
 
 
 def keep(module, device, budget):
@@ -78,8 +79,8 @@ def test_the_engine_that_the_mutants_break_is_sound(law, device):
 
 
 def test_recover_is_called_after_a_caught_error():
-    assert run("sulks", "offload.recovery", op="bad_input")[0].verdict == "crash"
-    assert run("recovers", "offload.recovery", op="bad_input")[0].verdict == "pass"
+    assert run("sulks", "offload.recovery", ops=("bad_input",))[0].verdict == "crash"
+    assert run("recovers", "offload.recovery", ops=("bad_input",))[0].verdict == "pass"
 
 
 def test_an_engine_that_fails_everywhere_has_one_cause():

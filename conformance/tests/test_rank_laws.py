@@ -14,8 +14,9 @@ import torch.distributed as dist
 from offload_control import replicate, replicated
 from tensorlaws import OffloadSubject
 from tensorlaws._core.errors import UsageError
-from tensorlaws._law import all_laws
-from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._core.law import all_laws
+from tensorlaws._run.jobs import Job
+from tensorlaws._run.supervisor import supervisor
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -78,7 +79,7 @@ def test_plain_data_parallelism_passes_every_case(law, profile):
 
 
 def test_sharded_weights_pass_the_memory_law():
-    assert run("sharded", "ranks.memory", op="gradients/2")[0].verdict == "pass"
+    assert run("sharded", "ranks.memory", ops=("gradients/2",))[0].verdict == "pass"
 
 
 @pytest.mark.parametrize(
@@ -90,13 +91,13 @@ def test_sharded_weights_pass_the_memory_law():
     ],
 )
 def test_the_report_names_the_rank_and_the_line(name, op, verdict, start):
-    [result] = run(name, "ranks.single_process", op=op)
+    [result] = run(name, "ranks.single_process", ops=(op,))
     assert result.verdict == verdict
     assert result.message.startswith(start), result.message
 
 
 def test_a_hang_is_reported_with_the_place_of_each_rank():
-    [result] = run("hangs", "ranks.agree", op="steps/2", timeout=5)
+    [result] = run("hangs", "ranks.agree", ops=("steps/2",), timeout=5)
     hang = "`train(model, adam_for(model), steps=3)` (line 2) did not end within 5 s"
     first, second = result.message.splitlines()
     assert result.verdict == "crash"
@@ -110,7 +111,7 @@ def test_an_adapter_that_fails_on_its_ranks_is_wrong_usage():
 
 
 def test_a_subject_that_cannot_run_alone_is_not_blamed_for_it():
-    [result] = run("pair_only", "ranks.checkpoint", op="2_to_1")
+    [result] = run("pair_only", "ranks.checkpoint", ops=("2_to_1",))
     assert (result.verdict, result.fails) == ("not_exercised", False)
 
 
@@ -127,7 +128,7 @@ def living_members(group):
 
 
 def worker_with_ranks():
-    run("replicated", "ranks.agree", op="own_seeds/2")
+    run("replicated", "ranks.agree", ops=("own_seeds/2",))
     return supervisor._worker.process.pid
 
 
@@ -135,7 +136,7 @@ def worker_with_ranks():
 def test_ranks_are_kept_between_cases():
     worker = worker_with_ranks()
     before = living_members(worker)
-    run("replicated", "ranks.agree", op="steps/2")
+    run("replicated", "ranks.agree", ops=("steps/2",))
     assert living_members(worker) == before
 
 

@@ -3,10 +3,11 @@
 import pytest
 
 from tensorlaws import _targets
+from tensorlaws._core.law import all_laws
 from tensorlaws._lanes import LANES
-from tensorlaws._law import all_laws
 from tensorlaws._report.text import describe_failures
-from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._run.jobs import Job
+from tensorlaws._run.supervisor import supervisor
 
 SUBJECTS = _targets.load("tensorlaws_impl.subjects")
 

@@ -18,8 +18,8 @@ from tensorlaws._core.result import VERDICTS, Result
 from tensorlaws._report import console, markdown, page, text
 from tensorlaws._report.baseline import Baseline
 from tensorlaws._report.judgement import judge
-from tensorlaws._report.libraries import libraries_of
 from tensorlaws._report.model import Report
+from tensorlaws._run.libraries import libraries_of
 
 MARKUP = "\"'></pre><img src=x> | {{ 7 * 7 }} &amp;\n````\n# \x1b[2J\0\u202e\ud800"
 

@@ -5,7 +5,8 @@ import torch
 
 from tensorlaws import TensorSubject
 from tensorlaws._core.errors import UsageError
-from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._run.jobs import Job
+from tensorlaws._run.supervisor import supervisor
 
 
 class Patchy(torch.Tensor):
@@ -44,7 +45,7 @@ SUBJECTS = [
 
 
 def run(name, op, law="dispatch.own_shapes"):
-    [result] = supervisor.run(Job(f"{__file__}:{name}", name, law, "cpu", op=op))
+    [result] = supervisor.run(Job(f"{__file__}:{name}", name, law, "cpu", ops=(op,) if op else ()))
     return result.verdict, result.fails
 
 

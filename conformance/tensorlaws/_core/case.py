@@ -84,7 +84,7 @@ class Fragment:
         return f"def call({', '.join(self.parameters)}):\n{textwrap.indent(body, '    ')}"
 
     @property
-    def function(self) -> types.FunctionType:
+    def function(self) -> Any:
         return _compiled(self.definition, self)
 
     def bind(self, inputs: Mapping[str, Any]) -> Callable[..., Any]:

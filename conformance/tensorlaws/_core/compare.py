@@ -170,7 +170,9 @@ class Comparison:
         wrong = came.double().signbit() != right.double().signbit()
         return _told("signs", came, right, wrong, path) if wrong.any() else None
 
-    def _in_values(self, came: Tensor, right: Tensor, wrapped: bool, path: str) -> Difference | None:
+    def _in_values(
+        self, came: Tensor, right: Tensor, wrapped: bool, path: str
+    ) -> Difference | None:
         rtol, atol = self._bounds(right)
         wrong = mismatches(came, right, rtol, atol)
         if self.rounding and wrong.any():

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from tensorlaws._core.errors import UsageError
 from tensorlaws._private.groups import set_group_timeout
 
+PLANNED_DEATH = 77  # the exit status of a rank that a program ends on purpose
 START_SECONDS = 300  # ranks start far apart, and CUDA and NCCL take their time
 
 

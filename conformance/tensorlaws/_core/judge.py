@@ -42,7 +42,7 @@ def explain(trial: Trial[Any], case: Case, failure: Failure) -> Location:
     """The cause of a fault: that of a simpler case that fails too, or where it goes wrong."""
     for simpler in case.simpler() if case.simpler else ():
         if simpler.id != case.id and (known := _fault_of(trial, simpler)):
-            return replace(known, complexity=case.complexity + _EXPLAINED)
+            return replace(known, complexity=case.complexity + _EXPLAINED, from_simpler=True)
     found = Location()
     if not (failure.died or case.ranks or trial.announce(f"{case.id} located")):
         found = trial.side.locate(trial, case, failure, execute)

@@ -19,7 +19,7 @@ from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Wrong, summary
 from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._core.trial import Failure, Run, Side, Trial
-from tensorlaws._private.global_state import SETTINGS, UNRESTORABLE
+from tensorlaws._private.global_state import UNRESTORABLE, GlobalStateKept
 
 
 class SpoiltProcess(BaseException):
@@ -32,14 +32,9 @@ class SpoiltProcess(BaseException):
 def execute(side: Side[Any], seed: int | None = None) -> Run:
     """Run the side's case, and put back whatever global state it changed."""
     run = Run(comparison=side.comparison)
-    before = [read() for read, _ in SETTINGS]
     fixed = [read() for read in UNRESTORABLE]
-    try:
+    with GlobalStateKept():
         _play(side, run, side.trial.seed if seed is None else seed)
-    finally:
-        for (read, write), value in zip(SETTINGS, before, strict=True):
-            if read() != value:
-                write(value)
     if fixed != [read() for read in UNRESTORABLE]:
         left_on = Wrong("left inference mode on, or __torch_function__ off", "a mode is left on")
         raise SpoiltProcess(Failure(left_on, 2**30, died=True))

@@ -94,8 +94,8 @@ class _Writer:
         definitions = self.definitions
         definitions.define("torch", torch)
         definitions.add_adapters_effects()
-        body, result = self._program()
-        body = self._inputs(body)
+        program, result = self._program()
+        body = self._inputs(program)
         run = f"def run({', '.join(self.parameters)}):\n{textwrap.indent(body, '    ')}"
         check = self._check(result)
         if self.failure.died or self.failure.error == "SystemExit":
@@ -110,7 +110,9 @@ class _Writer:
             paths = f"import sys\n\nsys.path += {list(definitions.folders)}"
             imports = [paths, *(line for line in imports if line != "import sys")]
         remarks = [f"# This script cannot stand alone: {why}." for why in definitions.remarks]
-        return "\n\n".join(["\n".join(remarks + imports), *definitions.statements, run, check]) + "\n"
+        return (
+            "\n\n".join(["\n".join(remarks + imports), *definitions.statements, run, check]) + "\n"
+        )
 
     def _import(self, *modules: str) -> None:
         self.definitions.imports |= dict.fromkeys(f"import {module}" for module in modules)
@@ -128,7 +130,9 @@ class _Writer:
                 result = f"next(itertools.islice({{}}, {self.failure.index}, None), None)"
         tree = Cleaner().visit(ast.Module(statements, []))
         names = program.names if isinstance(program, Fragment) else self.case.function.__globals__
-        self.definitions.need_all(tree, {k: v for k, v in names.items() if k not in self.case.inputs})
+        self.definitions.need_all(
+            tree, {k: v for k, v in names.items() if k not in self.case.inputs}
+        )
         return self._without_side(tree, "subject").body, result
 
     def _without_side(self, tree: Any, side: str) -> Any:
@@ -248,7 +252,9 @@ class _Writer:
         """The statements that fail while the bug is there."""
         failure, own = self.failure, self._call(result, plain=False)
         if failure.signature == ("no error",):
-            return f"try:\n    {own}\nexcept Exception:\n    pass\nelse:\n    assert False, 'no error'"
+            return (
+                f"try:\n    {own}\nexcept Exception:\n    pass\nelse:\n    assert False, 'no error'"
+            )
         if (found := failure.difference) is None:
             if failure.in_reading and "values" in self.own:
                 self._define("values")
@@ -314,7 +320,10 @@ def _cut(body: list[ast.stmt], failure: Failure) -> list[ast.stmt]:
             value = statement.value.value  # type: ignore[attr-defined]
             if line <= (statement.end_lineno or 0):
                 statement = ast.Return(value)
-            elif all(isinstance(n, ast.Name | ast.Attribute | ast.Tuple | ast.Load) for n in ast.walk(value)):
+            elif all(
+                isinstance(n, ast.Name | ast.Attribute | ast.Tuple | ast.Load)
+                for n in ast.walk(value)
+            ):
                 continue
             else:
                 statement = ast.Expr(value)

@@ -33,11 +33,17 @@ class Failure:
     error: str | None = None  # the name of the exception's type, if one was raised
     in_reading: bool = False  # the error came from reading a result, not from the program
     died: bool = False  # the process ended or hung
+    hung: bool = False
     signature: tuple[Any, ...] = ()  # equal for two subjects that fail in the same way
 
     @property
     def verdict(self) -> str:
         return self.finding.verdict
+
+    @property
+    def deaths(self) -> int:
+        """How much it counts against a run's patience. A hang costs as much as a few deaths."""
+        return self.died * (3 if self.hung else 1)
 
     @property
     def is_fault(self) -> bool:
@@ -60,6 +66,7 @@ class Location:
     cause: str | None = None
     blame: str | None = None
     complexity: int = 0  # grows with how much else ran
+    from_simpler: bool = False  # a simpler case fails too, and this is where that one does
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +107,7 @@ class Trial(Generic[S]):
             return list(items)
         return [items[i] for i in sorted(self.random(*salt).sample(range(len(items)), count))]
 
-    def drawn(
-        self, draw: Callable[[Any], Case], examples: int, *salt: object
-    ) -> Iterator[Case]:
+    def drawn(self, draw: Callable[[Any], Case], examples: int, *salt: object) -> Iterator[Case]:
         """Cases that ``draw(random)`` makes. If one fails, Hypothesis looks for a smaller one.
 
         Hypothesis does not pick the cases: its draws vary with its release and with the constants
@@ -130,7 +135,8 @@ class Side(Generic[S]):
     methods and the attributes that ``script_names`` lists, and may assign no attribute.
     """
 
-    slow_imports: Sequence[str] = ()  # modules to import once for all of a run's processes
+    slow_imports: Sequence[str] = ()  # modules to import once for all of a run's workers
+    rank_imports: Sequence[str] = ()  # and for all of its ranks
 
     def __init__(
         self,
@@ -181,12 +187,16 @@ class Side(Generic[S]):
         return ()
 
     @classmethod
-    def overrule(cls, trial: Trial[S], case: Case, failure: Failure, rerun: "Rerun") -> Failure | None:
+    def overrule(
+        cls, trial: Trial[S], case: Case, failure: Failure, rerun: "Rerun"
+    ) -> Failure | None:
         """The failure as it stands after a second look: itself, another, or None for a pass."""
         return failure
 
     @classmethod
-    def locate(cls, trial: Trial[S], case: Case, failure: Failure, run: Callable[[Any], Run]) -> Location:
+    def locate(
+        cls, trial: Trial[S], case: Case, failure: Failure, run: Callable[[Any], Run]
+    ) -> Location:
         """The ``Location`` of a fault. ``run(side)`` runs the case again."""
         return Location()
 

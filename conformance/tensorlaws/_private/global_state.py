@@ -27,7 +27,10 @@ def _stack(size: Callable[[], int], pop: Callable[[], Any]) -> tuple[Any, Any]:
 
 def _autocast(device: str) -> list[tuple[Any, Any]]:
     return [
-        (lambda: torch.is_autocast_enabled(device), lambda on: torch.set_autocast_enabled(device, on)),
+        (
+            lambda: torch.is_autocast_enabled(device),
+            lambda on: torch.set_autocast_enabled(device, on),
+        ),
         (lambda: torch.get_autocast_dtype(device), lambda to: torch.set_autocast_dtype(device, to)),
     ]
 
@@ -35,7 +38,8 @@ def _autocast(device: str) -> list[tuple[Any, Any]]:
 _DEFAULT_DEVICE = torch_name("torch:_GLOBAL_DEVICE_CONTEXT")
 _FORWARD_AD = torch_name("torch.autograd.forward_ad")
 _top_saved_hooks = _c("_autograd._top_saved_tensors_default_hooks")
-_deterministic, _set_deterministic = _flag("deterministic_algorithms")
+_deterministic = _c("_get_deterministic_algorithms")
+_set_deterministic = _c("_set_deterministic_algorithms")
 _warn_only = _c("_get_deterministic_algorithms_warn_only")
 
 # Each is a function that reads a setting, and one that sets it. The default device comes before
@@ -82,3 +86,15 @@ UNRESTORABLE: list[Callable[[], Any]] = [
     torch.is_inference_mode_enabled,
     _c("_is_torch_function_enabled"),
 ]
+
+
+class GlobalStateKept:
+    """A context that puts each of the settings back as it ends."""
+
+    def __enter__(self) -> None:
+        self._before = [read() for read, _ in SETTINGS]
+
+    def __exit__(self, *ending: object) -> None:
+        for (read, write), value in zip(SETTINGS, self._before, strict=True):
+            if read() != value:
+                write(value)

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Finding, summary
 from tensorlaws._lanes import open_lane
-from tensorlaws._law import Trial
+from tensorlaws._law import Trial, old_trial
 from tensorlaws._offload.memory import bytes_held
 from tensorlaws._offload.program import Program
 from tensorlaws._offload.running import run
@@ -65,7 +65,9 @@ def serve(team: Connection, lane: str, rank: int, size: int, folder: Path, timeo
         while True:
             request: Request = team.recv()
             if request.target not in trials:
-                trials[request.target] = open_trial(request.target, lane, "quick", request.seed)
+                trials[request.target] = old_trial(
+                    open_trial(request.target, lane, "quick", request.seed)
+                )
             trial = trials[request.target]
             stage = Stage(trial.subject, trial.device, request.seed, rank, size, request.folder)
             with (folder / f"stack{rank}").open("w") as stack:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tensorlaws._core.law import family
 from tensorlaws._core.result import Result
-from tensorlaws._law import family
 from tensorlaws._report.baseline import Baseline
 from tensorlaws._report.causes import by_cause
 from tensorlaws._report.changes import Change, differences

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from tensorlaws._core.lane import LANES
-from tensorlaws._law import all_laws, family
+from tensorlaws._core.law import all_laws, family
 from tensorlaws._report import text
 from tensorlaws._report.judgement import Judgement
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+from tensorlaws._core.law import all_laws, family
 from tensorlaws._core.result import Result
-from tensorlaws._law import all_laws, family
 from tensorlaws._report import model, scripts
 from tensorlaws._report.causes import Cause, by_cause, cause_key
 from tensorlaws._report.judgement import Judgement

@@ -11,15 +11,16 @@ import pytest
 
 from tensorlaws import _targets
 from tensorlaws._core.errors import UsageError
+from tensorlaws._core.law import all_laws, family, matching
 from tensorlaws._core.profile import PROFILES
 from tensorlaws._core.result import Result
 from tensorlaws._core.subject import Subject
 from tensorlaws._lanes import check_lane
-from tensorlaws._law import all_laws, family, matching
+from tensorlaws._report.scripts import write_for_test
 from tensorlaws._report.text import describe_failures
-from tensorlaws._run.repro import write_scripts
-from tensorlaws._run.supervisor import Job, supervisor
-from tensorlaws._run.verdicts import check_known
+from tensorlaws._run.jobs import Job
+from tensorlaws._run.known import check_known
+from tensorlaws._run.supervisor import supervisor
 
 
 @functools.cache
@@ -46,9 +47,8 @@ class _Item:
     def judge(self) -> None:
         __tracebackhide__ = True
         [job] = self.jobs
-        results = _results(job)
+        results = write_for_test(_results(job))
         if any(result.fails for result in results):
-            write_scripts(results)
             pytest.fail(f"{describe_failures(results)}\nseed {job.seed}", pytrace=False)
         for verdict, outcome in (("known", pytest.xfail), ("pass", None)):
             for result in results:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorlaws._core.errors import UsageError
-from tensorlaws._law import matching
-from tensorlaws._run.supervisor import Job, supervisor
+from tensorlaws._core.law import matching
+from tensorlaws._run.jobs import Job
+from tensorlaws._run.supervisor import supervisor
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ def plan(
     profile: str,
     seed: int,
     timeout: float | None = None,
+    ops: Sequence[str] = (),
 ) -> Plan:
     """Jobs in an order that seldom changes the worker. Every target and lane is opened first."""
     wanted = matching(patterns)
@@ -51,7 +53,10 @@ def plan(
                     raise UsageError(f"{homes[name]} and {own_target} have the same name")
                 libraries[name] = subject["libraries"]
                 laws = [law for law in wanted if law in subject["laws"]]
-                batch += [Job(own_target, name, law, lane, profile, seed, timeout) for law in laws]
+                batch += [
+                    Job(own_target, name, law, lane, profile, seed, timeout, (*ops,))
+                    for law in laws
+                ]
             batches.append(batch)
     jobs = list(dict.fromkeys(job for batch in batches for job in batch))
     if not jobs:

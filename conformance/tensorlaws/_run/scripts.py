@@ -1,0 +1,82 @@
+"""The script for a failure: one that stands alone and was seen to fail, or else a rerun."""
+
+import os
+import runpy
+import tempfile
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorlaws import _targets
+from tensorlaws._core.case import Case
+from tensorlaws._core.definitions import CannotStandAlone
+from tensorlaws._core.result import Result
+from tensorlaws._core.script import script_for
+from tensorlaws._core.trial import Failure, Trial
+from tensorlaws._run.pool import Died, Worker
+from tensorlaws._run.process import announce
+from tensorlaws._run.trials import adapter_of
+
+_IMPORT_SECONDS = 120
+
+
+def checked_script(trial: Trial[Any], case: Case, failure: Failure, result: Result) -> str:
+    try:
+        if trial.announce(f"{case.id} script"):
+            raise CannotStandAlone("writing it ended the process")
+        script = script_for(trial, case, failure, adapter_of(trial))
+        trial.announce(None)
+        _demand_failure(trial, script, failure)
+    except CannotStandAlone as reason:
+        script = _rerun(trial, result, str(reason))
+    heading = "  ".join(filter(None, (result.verdict.upper(), result.subject, result.law)))
+    # Python reads an encoding from a comment in the first two lines, so no user's text goes there.
+    lines = ["This script fails while the fault is there.", "", heading, result.message]
+    printable = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in "\n".join(lines))
+    return "".join(f"# {line}".rstrip() + "\n" for line in "".join(printable).split("\n")) + script
+
+
+def _demand_failure(trial: Trial[Any], script: str, failure: Failure) -> None:
+    """Run the script in a new process, where it must fail as the case did."""
+    try:
+        with Worker(trial.target) as worker:
+            [ending] = worker.call(_run, script, trial.profile.timeout + _IMPORT_SECONDS)
+    except Died as death:
+        raise CannotStandAlone(f"written out, the case {death}") from None
+    if ending is None:
+        raise CannotStandAlone("written out, the case does not show the fault")
+    watched = failure.died or failure.error == "SystemExit"
+    if ending != (failure.error if failure.error and not watched else "AssertionError"):
+        raise CannotStandAlone(f"written out, the case raises {ending} instead")
+
+
+def _run(script: str, seconds: float) -> Iterator[str | None]:
+    """The name of the error that ends a script, if one does."""
+    path = Path(tempfile.mkdtemp(), "script.py")
+    path.write_text(script, encoding="utf-8")
+    announce("script", seconds)
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    except BaseException as error:
+        name = type(error).__name__
+        if name == "ProcessRaisedException":  # on a rank, whose traceback is in the message
+            last = traceback.format_exception_only(error)[-1].rpartition("most recent call last")[2]
+            name = next(line for line in last.splitlines()[1:] if line[:1].strip())
+        yield name.partition(":")[0].rpartition(".")[2]
+    else:
+        yield None
+
+
+def _rerun(trial: Trial[Any], result: Result, reason: str) -> str:
+    place, name = _targets.split(trial.target)
+    place = Path(os.path.relpath(place)).as_posix() if place.endswith(".py") else place
+    options = [f"{place}:{name}", "--law", result.law, "--device", trial.lane.name]
+    options += ["--seed", str(trial.seed), "--profile", trial.profile.name]
+    options += [f"--op={result.op}"] * (result.op is not None)
+    return (
+        f"# This script cannot stand alone: {ascii(reason)[1:-1]}.\n"
+        "# So it has tensorlaws run the case, from the folder in which that ran before.\n"
+        f"import subprocess\nimport sys\n\noptions = {options!a}\n"
+        "sys.exit(subprocess.call([sys.executable, '-m', 'tensorlaws', 'check', *options]))\n"
+    )
