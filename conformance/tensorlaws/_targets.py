@@ -40,6 +40,8 @@ def load(target: str) -> dict[str, Subject]:
         if not Path(place).is_file():
             raise UsageError(f"target {target}: there is no file {place}")
         place = str(Path(place).resolve())
+    elif os.path.dirname(place) or (Path(place).suffix and os.path.isfile(place)):
+        raise UsageError(f"target {target}: give a file whose name ends in .py, or a module's name")
     module = _import(place)
     subjects = _subjects_of(module)
     if name is not None:

@@ -35,3 +35,10 @@ def test_an_adapter_saved_as_utf_16_is_named_as_such(module, encoding, ending):
     Path(f"{module}.py").write_text(ADAPTER.format("s"), encoding=encoding)
     with pytest.raises(UsageError, match="saved as UTF-16: save it as UTF-8"):
         _targets.load(module + ending)
+
+
+@pytest.mark.parametrize("target", ["ADAPTER.PY", "tests/subjects", "./"])
+def test_a_path_that_is_no_python_file_is_named_as_such(module, target):
+    Path("ADAPTER.PY").touch()
+    with pytest.raises(UsageError, match=r"give a file whose name ends in \.py"):
+        _targets.load(target)
