@@ -23,6 +23,7 @@ jobs:
       fail-fast: false
       matrix:
         # `runner` names the repository variable that holds the runner's label.
+        # GPU_RUNNER serves CUDA 12.6 and 13, so its GPU must be from Turing to Hopper.
         # `cuda` names a wheel index. Without it, torch comes from PyPI, with its default CUDA.
         row: &rows
           - { name: 2.11-cu126, torch: "2.11.0", cuda: cu126, gpus: 1, runner: GPU_RUNNER }
@@ -32,8 +33,8 @@ jobs:
           - { name: 2.13-nccl, torch: "2.13.0", cuda: cu130, gpus: 2, runner: MULTI_GPU_RUNNER }
         shard: [1, 2]
     env:
-      SHARD: ${{ matrix.shard }}
-      SHARDS: 2
+      SHARD: ${{ matrix.shard }}/2
+      PART: ${{ matrix.row.gpus > 1 && 'ranks' || 'reference' }}
       GPUS: ${{ matrix.row.gpus }}
       TORCH_VERSION: ${{ matrix.row.torch }}
       TORCH_INDEX_URL: ${{ matrix.row.cuda && format('https://download.pytorch.org/whl/{0}', matrix.row.cuda) }}
@@ -54,25 +55,19 @@ jobs:
         with:
           python-version: "3.12"
       - id: setup
-        run: python -m pip install nox && mkdir -p reports
+        run: python -m pip install nox && nox -s check --install-only
+      # conformance/tests/test_gpu_run.py runs the lines that call gpu_run.py, on sim.
       - name: Judge the reference on cuda
-        # One GPU cannot exercise `sharded`, and a subject that is not exercised fails the run.
-        run: |
-          subjects=(input_storage meta_tensor meta_tensor_cuda inference_parameter stateful_tensor hook_param offload)
-          if [ "$GPUS" -gt 1 ]; then subjects=(sharded); fi
-          nox -s check -- "${subjects[@]/#/tensorlaws_impl.subjects:}" --device cuda \
-            --shard "$SHARD/$SHARDS" --json "reports/shard-$SHARD.json"
+        run: .nox/check/bin/python scripts/gpu_run.py "$PART" --shard "$SHARD" --minutes 45 --out reports
       - name: Test on cuda
         if: ${{ !cancelled() && steps.setup.outcome == 'success' && matrix.shard == 1 }}
-        run: nox -s tests -- --device cuda
+        run: .nox/check/bin/python scripts/gpu_run.py tests --minutes 30 --out reports
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() && steps.setup.outcome == 'success' }}
         with:
           name: shard-${{ matrix.row.name }}-${{ matrix.shard }}
           overwrite: true
-          path: |
-            reports/
-            tensorlaws-repro/
+          path: reports/
 
   report:
     name: ${{ matrix.row.name }}, report
@@ -97,11 +92,10 @@ jobs:
         with:
           pattern: shard-${{ matrix.row.name }}-*
           merge-multiple: true
+          path: reports
       - run: python -m pip install nox && nox -s check --install-only
       - name: Join the shards
-        run: >-
-          .nox/check/bin/tensorlaws merge reports/shard-*.json
-          --json reports/report.json --html reports/report.html --summary "$GITHUB_STEP_SUMMARY"
+        run: .nox/check/bin/python scripts/gpu_run.py merge --out reports --summary "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
@@ -109,4 +103,4 @@ jobs:
           overwrite: true
           path: |
             reports/report.*
-            tensorlaws-repro/
+            reports/tensorlaws-repro/
