@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from tensorlaws._core.compare import Comparison, record
 from tensorlaws._core.lane import WITH_DATA
 
 Step = Callable[[], Any]
@@ -18,8 +19,9 @@ class Job:
     """A workload that is built and ready to run, on one side of the comparison."""
 
     step: Step  # what is timed and counted; it can be repeated without end
-    read: Callable[[Any], Any] = lambda result: result  # from a step's result to plain values
+    read: Callable[[Any], Any] = record  # from a step's result to a record that can be compared
     context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext  # round each step
+    comparison: Comparison = field(default_factory=Comparison)  # the plain side's is used
 
 
 Build = Callable[[Any, torch.device], Job]

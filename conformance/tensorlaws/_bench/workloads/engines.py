@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tensorlaws._bench.workload import Build, Job, Workload
 from tensorlaws._bench.workloads import models
+from tensorlaws._core.compare import Comparison, record
 from tensorlaws._subjects.offload import OffloadSubject
 
 MIB = 2**20
@@ -71,7 +72,7 @@ def stack(subject: OffloadSubject, device: torch.device, evicting: bool, backwar
     def with_gradients(y: Tensor) -> Any:
         # On several ranks, a parameter and its gradient are shards.
         readable = "access" not in subject.waives and not subject.ranks
-        return y, [p.grad for p in model.parameters()] if readable else []
+        return record([y, *(p.grad for p in model.parameters() if readable)])
 
     return Job(step, with_gradients)
 
@@ -85,7 +86,7 @@ def moves(
     room: float = 1.25,
 ) -> Job:
     """A pass that uses one element of each large weight, with room for ``room`` of them."""
-    model = manage(subject, models.Ballasts(chunks, size), device, room / chunks)
+    model = subject.manage(models.Ballasts(chunks, size), device, int(room * size))
     index, out = _index_and_out(chunks, device)
     if not writes:
         return inference(model, index, out)
@@ -181,7 +182,8 @@ def overlap(subject: OffloadSubject, device: torch.device, trains: bool) -> Job:
 def _beside_plain(name: str, build: Build, *promises: str, **options: Any) -> Workload:
     def plain(subject: OffloadSubject, device: torch.device) -> Job:
         # The waivers and ranks stay, since they say what can be read of a result.
-        return build(dataclasses.replace(subject, manage=PLAIN.manage, optimizer=None), device)
+        job = build(dataclasses.replace(subject, manage=PLAIN.manage, optimizer=None), device)
+        return dataclasses.replace(job, comparison=Comparison(whole_model=True))
 
     return Workload(name, build, plain, promises, **options)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorlaws._bench.workload import Job, Workload
+from tensorlaws._core.compare import record
 from tensorlaws._subjects.state import StateSubject
 
 ELEMENTS = {"small": 16, "large": 2**18}
@@ -53,15 +54,17 @@ class Holder:
             return partial(getattr(self.held, given), *arguments)
         return partial(getattr, self.held, given)
 
-    def contents(self, _: object) -> tuple[Tensor, bool]:
+    def contents(self, _: object) -> Any:
         state = self.subject._use(self.held, "state")
         is_held = state == self.subject._states[self.subject.hold]
-        return self.subject._use(self.held, "payload"), is_held
+        return record({"payload": self.subject._use(self.held, "payload"), "is held": is_held})
 
 
 def _make(holder: Holder) -> Job:
-    read = partial(holder.subject._use, role="payload")
-    return Job(partial(holder.subject.make, holder.first), read)
+    subject = holder.subject
+    return Job(
+        partial(subject.make, holder.first), lambda made: record(subject._use(made, "payload"))
+    )
 
 
 def _there_and_back(holder: Holder, role: str, there: Any, back: Any) -> Job:

@@ -89,13 +89,14 @@ class Ballast(nn.Module):
         return torch.take(self.weight, index, out=out)
 
 
-class Ballasts(nn.ModuleList):
+class Ballasts(nn.Module):
     """Reads one element of each weight in turn. It allocates nothing."""
 
     def __init__(self, count: int, nbytes: int) -> None:
-        super().__init__(Ballast(nbytes, float(number)) for number in range(count))
+        super().__init__()
+        self.layers = nn.ModuleList(Ballast(nbytes, float(number)) for number in range(count))
 
     def forward(self, index: Tensor, out: Tensor) -> Tensor:
-        for ballast, place in zip(self, out, strict=True):
+        for ballast, place in zip(self.layers, out, strict=True):
             ballast(index, place)
         return out

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorlaws._bench.workload import Job, Workload
+from tensorlaws._core.compare import record
 from tensorlaws._subjects.recorder import RecorderSubject
 
 LARGE_BYTES = 16 * 2**20
@@ -41,7 +42,7 @@ def call(
     inputs = tuple(torch.arange(nbytes / 4).add_(n).to(device) for n in range(tensors))
     recorder = subject.make(keep_int_input_tensors=False, keep_all_input_tensors=keeps)
     if method == "put":
-        return Job(lambda: recorder.put(inputs), read=lambda _: recorder.get())
+        return Job(lambda: recorder.put(inputs), read=lambda _: record(recorder.get()))
     recorder.put(inputs)
     return Job(recorder.get)
 

@@ -10,13 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tensorlaws._bench.workload import Job, Workload
+from tensorlaws._bench.workload import Job, Step, Workload
+from tensorlaws._core.compare import TOLERANCES, Comparison, Seen, record, snapshot
 from tensorlaws._core.findings import Unfit
 from tensorlaws._core.lane import LANES
 from tensorlaws._subjects.tensor import TensorSubject
 
 LARGE_ELEMENTS = 2**18  # 1 MiB of float32
 ROWS = {"small": 4, "large": 64}  # of the input to a product
+_ROUND_TRIP_ERROR = 0.25  # of the largest value
 
 
 class Operands:
@@ -25,34 +27,41 @@ class Operands:
     def __init__(self, subject: TensorSubject, device: torch.device, size: str) -> None:
         self.subject, self.device = subject, device
         shape, dtype = _shape_and_dtype(subject, device, size)
-        self.values, self._other = (_drawn(shape, dtype, device) for _ in range(2))
+        # Drawn outside the subject's context, which may change what a factory gives.
+        self.values, self.other_values = (_drawn(shape, dtype, device) for _ in range(2))
         self._rows = _drawn((ROWS[size], *shape[-1:]), dtype, device)
+        self._columns = _drawn((*shape[-1:], ROWS[size]), dtype, device)
         self._types: set[type] = set()
         self.x = self.hold(self.values)
 
-    def wrap(self, plain: Tensor) -> Any:
-        return self._noted(self.subject.wrap(plain))
+    def wrapping(self) -> Step:
+        return partial(self.subject.wrap, self.other_values)
 
     def hold(self, plain: Tensor) -> Any:
         """An operand that has the same values on both sides."""
-        return self.wrap(plain.detach().clone().requires_grad_(plain.requires_grad))
+        return self._converted(self.subject.wrap, plain)
 
     def lift(self, plain: Tensor) -> Any:
-        return plain if self.subject.lift is None else self._noted(self.subject.lift(plain))
+        return plain if self.subject.lift is None else self._converted(self.subject.lift, plain)
 
-    def _noted(self, wrapped: Any) -> Any:
-        self._types.add(type(wrapped))
-        return wrapped
+    def _converted(self, convert: Callable[[Tensor], Any], plain: Tensor) -> Any:
+        with self.subject.context():
+            converted = convert(plain)
+        self._types.add(type(converted))
+        return converted
 
-    def other(self) -> Any:
-        """A second operand of the shape of ``x``."""
-        return self.lift(self._other)
+    def rows(self) -> Any:
+        """An input to a layer whose weight is ``x``."""
+        self._require_matrix()
+        return self.lift(self._rows)
 
-    def rows(self, requires_grad: bool = False) -> Any:
-        """An input for which ``x`` is the weight."""
+    def columns(self) -> Any:
+        self._require_matrix()
+        return self.lift(self._columns)
+
+    def _require_matrix(self) -> None:
         if self.values.ndim != 2:
             raise Unfit("the subject holds no matrix")
-        return self.lift(self._rows.requires_grad_(requires_grad))
 
     def layer(self) -> Callable[[Any], Any]:
         if self.subject.module is None:
@@ -62,40 +71,45 @@ class Operands:
             nn.init.zeros_(bias)
         return layer
 
-    def read(self, result: Any) -> Any:
-        """Plain values. Of a subject without data, there are only the shape and the dtype."""
-        if isinstance(result, tuple):
-            return tuple(map(self.read, result))
-        if not isinstance(result, Tensor):
-            return result
-        if self.subject.unwrap is not None:
-            result = self._unwrapped(result)
-        if self.subject.unwrap is None or self.device.type == "meta":
-            return {"shape": list(result.shape), "dtype": str(result.dtype)}
-        return result
-
-    def _unwrapped(self, result: Tensor) -> Tensor:
+    def read(self, tensor: Tensor) -> Seen:
         own = tuple(self._types - {Tensor, nn.Parameter})
-        is_wrapped = isinstance(result, own) or type(result) in self._types
-        return self.subject.unwrap(result) if self.subject.unwrap and is_wrapped else result
+        is_wrapped = isinstance(tensor, own) or type(tensor) in self._types
+        unwrap = self.subject.unwrap
+        plain = unwrap(tensor) if unwrap and is_wrapped else tensor
+        facts: dict[str, Any] = {"shape": tuple(plain.shape)}
+        if not (is_wrapped and self.subject.module):  # a packed weight has a dtype of its own
+            facts["dtype"] = tensor.dtype
+        has_values = unwrap is not None and self.device.type != "meta"
+        return Seen(facts, snapshot(plain) if has_values else None, is_wrapped)
 
 
 class PlainOperands(Operands):
-    def wrap(self, plain: Tensor) -> Any:
-        return plain.clone()
+    def wrapping(self) -> Step:
+        return self.other_values.clone
 
     def hold(self, plain: Tensor) -> Any:
-        values = plain
-        if self.subject.unwrap is not None:
-            with self.subject.context():
-                values = self.subject.unwrap(self.subject.wrap(plain.detach().clone()))
-        return values.detach().clone().requires_grad_(plain.requires_grad)
+        if self.subject.unwrap is None:
+            return plain
+        with self.subject.context():
+            values = self.subject.unwrap(self.subject.wrap(plain.clone()))
+        return values.detach().clone()
 
     def lift(self, plain: Tensor) -> Any:
         return plain
 
     def layer(self) -> Callable[[Any], Any]:
         return _frozen_linear(self.x)
+
+    def comparison(self, op: str) -> Comparison:
+        allowed = self.subject.tolerance
+        if op == "round_trip":
+            return Comparison(allowed.get(op, _ROUND_TRIP_ERROR), whole_model=True)
+        rounding = 0.0
+        if self.device.type != "meta" and self.values.is_floating_point():
+            error = (self.x.detach().double() - self.values.double()).abs().max()
+            rounding = float(error / self.values.abs().max())
+        precision = TOLERANCES.get(self.values.dtype, 0)
+        return Comparison(allowed.get(op, allowed.get("*")), precision, rounding)
 
 
 def _shape_and_dtype(
@@ -126,44 +140,44 @@ def _frozen_linear(weight: Any) -> nn.Module:
     return layer
 
 
-# Each step's function, given the operands. Those that are built here are outside the timed part.
-Maker = Callable[[Operands], Callable[[], Any]]
+# Builds a step. What it does itself is outside the timed part.
+Maker = Callable[[Operands], Step]
 
 _OPS: dict[str, Maker] = {
-    "add": lambda o: partial(torch.add, o.x, o.other()),
+    "add": lambda o: partial(torch.add, o.x, o.lift(o.other_values)),
     "mul": lambda o: partial(torch.mul, o.x, 2),
     "relu": lambda o: partial(torch.relu, o.x),
     "sum": lambda o: partial(torch.sum, o.x),
     "softmax": lambda o: partial(torch.softmax, o.x, -1),
     "linear": lambda o: partial(F.linear, o.rows(), o.x),
-    "matmul": lambda o: partial(torch.matmul, o.x, o.rows().t()),
+    "matmul": lambda o: partial(torch.matmul, o.x, o.columns()),
     "transpose": lambda o: partial(torch.transpose, o.x, 0, -1),
     "reshape": lambda o: partial(torch.reshape, o.x, (-1,)),
     "narrow": lambda o: partial(torch.narrow, o.x, 0, 0, math.prod(o.values.shape[:1]) // 2),
-    "cat": lambda o: partial(torch.cat, [o.x, o.hold(o.values)]),
+    "cat": lambda o: partial(torch.cat, [o.x, o.hold(o.other_values)]),
     "clone": lambda o: lambda: o.x.clone(),
     "detach": lambda o: lambda: o.x.detach(),
     "to": lambda o: lambda: o.x.to(torch.float16),
 }
 _IN_PLACE_OPS: dict[str, Maker] = {
     "mul_": lambda o: lambda: o.x.mul_(-1),  # values keep their size, however often it runs
-    "copy_": lambda o: partial(lambda source: o.x.copy_(source), o.hold(o.values * 2)),
+    "copy_": lambda o: partial(lambda source: o.x.copy_(source), o.hold(o.other_values)),
 }
 
 
-def _layer_forward(operands: Operands) -> Callable[[], Any]:
+def _layer_forward(operands: Operands) -> Step:
     rows, layer = operands.rows(), operands.layer()
     return torch.no_grad()(lambda: layer(rows))
 
 
-def _layer_backward(operands: Operands) -> Callable[[], Any]:
+def _layer_backward(operands: Operands) -> Step:
     """Past a frozen weight to the input, as in training an adapter."""
     _require_gradients(operands)
-    rows, layer = operands.rows(requires_grad=True), operands.layer()
+    rows, layer = operands.rows().requires_grad_(), operands.layer()
     return lambda: torch.autograd.grad(layer(rows).sum(), rows)
 
 
-def _weight_gradient(operands: Operands) -> Callable[[], Any]:
+def _weight_gradient(operands: Operands) -> Step:
     _require_gradients(operands)
     rows, weight = operands.rows(), operands.x.requires_grad_()
     return lambda: torch.autograd.grad(F.linear(rows, weight).sum(), weight)
@@ -174,7 +188,7 @@ def _require_gradients(operands: Operands) -> None:
         raise Unfit(f"a tensor of {operands.values.dtype} has no gradient")
 
 
-def _move(operands: Operands) -> Callable[[], Any]:
+def _move(operands: Operands) -> Step:
     """To the host and back. Without an accelerator, a copy on the same device."""
     x, device = operands.x, operands.device
     if device.type in ("cpu", "meta"):
@@ -182,7 +196,7 @@ def _move(operands: Operands) -> Callable[[], Any]:
     return lambda: x.to("cpu").to(device)
 
 
-def _save(operands: Operands) -> Callable[[], Any]:
+def _save(operands: Operands) -> Step:
     """To a file in memory, and back."""
 
     def step() -> Any:
@@ -194,27 +208,19 @@ def _save(operands: Operands) -> Callable[[], Any]:
     return step
 
 
-def _job(make: Maker, size: str, subject: TensorSubject, device: torch.device) -> Job:
-    with subject.context():
-        operands = Operands(subject, device, size)
-        return Job(make(operands), operands.read, subject.context)
-
-
-def _plain_job(make: Maker, size: str, subject: TensorSubject, device: torch.device) -> Job:
-    operands = PlainOperands(subject, device, size)
-    return Job(make(operands), operands.read)
-
-
 def _both_sizes(name: str, make: Maker, op: str, *promises: str) -> list[Workload]:
+    def build(size: str, subject: TensorSubject, device: torch.device) -> Job:
+        operands = Operands(subject, device, size)
+        with subject.context():
+            return Job(make(operands), partial(record, read=operands.read), subject.context)
+
+    def plain(size: str, subject: TensorSubject, device: torch.device) -> Job:
+        operands = PlainOperands(subject, device, size)
+        read = partial(record, read=operands.read)
+        return Job(make(operands), read, comparison=operands.comparison(op))
+
     return [
-        Workload(
-            f"{name}.{size}",
-            partial(_job, make, size),
-            partial(_plain_job, make, size),
-            promises,
-            LANES,
-            op,
-        )
+        Workload(f"{name}.{size}", partial(build, size), partial(plain, size), promises, LANES, op)
         for size in ROWS
     ]
 
@@ -231,7 +237,7 @@ def workloads(subject: TensorSubject) -> list[Workload]:
         *found,
         *_both_sizes("layer.forward", _layer_forward, "linear"),
         *_both_sizes("layer.backward", _layer_backward, "linear", "gradients"),
-        *_both_sizes("wrap", lambda o: partial(o.wrap, o.values), "round_trip"),
+        *_both_sizes("wrap", lambda o: o.wrapping(), "round_trip"),
         *_both_sizes("move", _move, "to"),
         *_both_sizes("save", _save, "save"),
     ]

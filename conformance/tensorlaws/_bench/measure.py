@@ -1,0 +1,162 @@
+"""One workload of one subject: check it against plain torch, count it, and time it."""
+
+import contextlib
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tensorlaws._bench import counters, timing
+from tensorlaws._bench.results import Benchmark
+from tensorlaws._bench.workload import Build, Job, Workload
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import Finding, Unfit, Waived, Wrong, summary
+from tensorlaws._core.lane import Lane
+from tensorlaws._core.subject import KNOWN_KEY, Subject
+
+# These are the warm-up too. An engine learns the order of its weights from the first steps, and
+# may take another path in later ones.
+CHECKED_STEPS = 4
+MODELLED_STEPS = 4
+SECONDS = 0.2  # of timing for one workload, unless its fewest rounds take longer
+
+Heartbeat = Callable[[], object]  # called now and then, to show that nothing hangs
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """A workload's two sides, which gave the same results so far."""
+
+    job: Job
+    plain: Job
+
+
+def checked(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat = _nothing) -> Pair:
+    """Raises a Finding if the workload is waived, refused or wrong."""
+    for promise in workload.promises:
+        if promise in subject.waives:
+            raise Waived(f"waives {promise}: {subject.waives[promise]}")
+    with blaming(subject, "building the workload"):
+        job = _built(workload.build, subject, lane)
+        plain = _built(workload.plain, subject, lane)  # this calls wrap and unwrap too
+    for number in range(1, CHECKED_STEPS + 1):
+        beat()
+        try:
+            want = plain.read(plain.step())
+        except Exception as error:
+            raise Unfit(f"plain torch rejects the workload: {summary(error)}") from error
+        step = "the workload" if number == 1 else f"step {number} of the workload"
+        with blaming(subject, step), job.context():
+            got = job.read(job.step())
+        if found := dataclasses.replace(plain.comparison).first(got, want):
+            raise Wrong(f"{step} gave {found}; plain torch gives {found.want}")
+    return Pair(job, plain)
+
+
+def _built(build: Build, subject: Subject, lane: Lane) -> Job:
+    torch.manual_seed(0)
+    return build(subject, lane.device)
+
+
+@contextlib.contextmanager
+def blaming(subject: Subject, call: str) -> Iterator[None]:
+    """Turn an error into the subject's refusal or crash."""
+    try:
+        yield
+    except (Finding, UsageError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise subject._judge_error(error, call) from error  # type: ignore[arg-type]
+
+
+def counts(job: Job, lane: Lane) -> dict[str, int]:
+    with job.context():
+        return counters.all_counts(job.step, lane.device)
+
+
+def timed(pair: Pair, lane: Lane, beat: Heartbeat = _nothing) -> dict[str, Any]:
+    """The fields of a Benchmark that hold times."""
+    jobs = {"subject": pair.job, "plain": pair.plain}
+    times = timing.in_turns(jobs, lane.synchronize, SECONDS, on_round=beat)
+    ratio = timing.Ratio.of(times["subject"], times["plain"])
+    return {
+        "ratio": _rounded(ratio.median),
+        "quartiles": (_rounded(ratio.low), _rounded(ratio.high)),
+        "seconds": _rounded(statistics.median(times["subject"])),
+        "plain_seconds": _rounded(statistics.median(times["plain"])),
+    }
+
+
+def modelled(pair: Pair, workload: Workload) -> dict[str, Any]:
+    """The same fields by sim's clock. Real times there are those of the simulation."""
+    schedule, plain = _schedule(pair.job), _schedule(pair.plain)
+    fields: dict[str, Any] = {
+        "modelled": True,
+        "seconds": _rounded(schedule.seconds / MODELLED_STEPS),
+        "plain_seconds": _rounded(plain.seconds / MODELLED_STEPS),
+    }
+    if workload.overlaps:
+        ratio = schedule.ratio
+        fields["trace"] = schedule.trace()["traceEvents"]
+        if not schedule.busy("upload"):
+            fields["message"] = "nothing was uploaded, so there was no copy to hide"
+    elif plain.seconds:
+        ratio = schedule.seconds / plain.seconds
+    elif schedule.seconds:
+        return {**fields, "message": "no ratio, as plain torch gives the device no work"}
+    else:
+        ratio = 1.0
+    return {**fields, "ratio": _rounded(ratio), "quartiles": (_rounded(ratio),) * 2}
+
+
+def _schedule(job: Job) -> Any:
+    from tensorlaws.sim._clock import measure  # other lanes need none of sim
+
+    with job.context(), counters.without_collector(), measure() as schedule:
+        for _ in range(MODELLED_STEPS):
+            job.step()
+    return schedule
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")
+
+
+def measure(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat) -> Benchmark:
+    key = subject.name, lane.name, workload.name
+    try:
+        pair = checked(subject, workload, lane, beat)
+        beat()
+        # Counts come before times, whose number of steps depends on the machine.
+        with blaming(subject, "a counted step"):
+            own_counts = counts(pair.job, lane)
+        beat()
+        plain_counts = counts(pair.plain, lane)
+        beat()
+        with blaming(subject, "a timed step"):
+            times = modelled(pair, workload) if lane.name == "sim" else timed(pair, lane, beat)
+    except Finding as finding:
+        return _unmeasured(subject, workload, lane.name, finding)
+    if lane.name == "sim":
+        own_counts["modelled_ns"] = round(times["seconds"] * 1e9)
+        plain_counts["modelled_ns"] = round(times["plain_seconds"] * 1e9)
+    return Benchmark(*key, counts=own_counts, plain_counts=plain_counts, **times)
+
+
+def _unmeasured(subject: Subject, workload: Workload, lane: str, finding: Finding) -> Benchmark:
+    """A fault is "known" if the subject admits a bug in the workload's op, under any law."""
+    key = subject.name, lane, workload.name
+    benchmark = Benchmark(*key, verdict=finding.verdict, message=finding.message)
+    admitted = (KNOWN_KEY.fullmatch(entry) for entry in subject.known)
+    if benchmark.is_fault and any(
+        entry and entry["op"] and entry["op"] == workload.op and entry["lane"] in (None, lane)
+        for entry in admitted
+    ):
+        return dataclasses.replace(benchmark, verdict="known")
+    return benchmark
