@@ -193,3 +193,9 @@ def test_asking_about_the_gpu_itself_is_refused_clearly():
         elsewhere = pool.submit(torch.cuda.get_device_capability).exception()
     assert not isinstance(elsewhere, NotImplementedError)
     assert vars(torch.cuda) == before
+
+
+def test_a_new_tensor_inside_a_function_transform():
+    with MetaTensorMode("cuda"):
+        grad = torch.func.grad(lambda x: (x * torch.ones(3)).sum())(torch.ones(2, 3))
+    assert (grad.shape, grad.is_cuda) == ((2, 3), True)

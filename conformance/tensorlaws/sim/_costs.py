@@ -27,6 +27,11 @@ CYCLES_PER_SECOND = 1.41e9
 
 # These read only as much of their first operand as they return.
 _GATHERING = {"index", "index_select", "gather", "take"}
+# torch has no formula for the fast paths of its transformer layers. Where their weights are:
+_FUSED_LAYERS = {
+    "_native_multi_head_attention": (5, 7),
+    "_transformer_encoder_layer_fwd": (3, 5, 14, 16),
+}
 
 
 class Cost(NamedTuple):
@@ -47,11 +52,20 @@ def of_kernel(
     sizes = [min(tensor.nbytes, span(region_of(tensor))) for tensor in on_device]
     if name in _GATHERING and sizes:
         sizes[0] = min(sizes[0], sizes[-1])
-    flops = private.count_flops(name, args, kwargs, result)
+    if name in _FUSED_LAYERS:
+        flops = _flops_of_fused_layer(args[0], [args[position] for position in _FUSED_LAYERS[name]])
+    else:
+        flops = private.count_flops(name, args, kwargs, result)
     rate = FLOPS.get(on_device[0].dtype if flops else torch.float32, FLOPS[torch.float32])
     return Cost(
         "compute", max(flops / rate, sum(sizes) / MEMORY_BYTES_PER_SECOND), sum(sizes), flops
     )
+
+
+def _flops_of_fused_layer(inputs: torch.Tensor, weights: list[torch.Tensor]) -> int:
+    batch, length, width = inputs.shape
+    per_token = 2 * sum(weight.numel() for weight in weights) + 4 * length * width
+    return batch * length * per_token
 
 
 def of_memory_traffic(nbytes: int) -> Cost:

@@ -18,7 +18,14 @@ import torch
 from tensorlaws._private import sim as private
 from tensorlaws.sim._index import Footprints
 from tensorlaws.sim._ordering import HOST, Access, RaceError, Timeline, lock, race
-from tensorlaws.sim._regions import as_array, bytes_needed, footprint_at, overlap, region_of
+from tensorlaws.sim._regions import (
+    Footprint,
+    as_array,
+    bytes_needed,
+    footprint_at,
+    overlap,
+    region_of,
+)
 from tensorlaws.sim._registry import kernel
 
 _VALUES = "_sim_downloaded_values"
@@ -93,23 +100,23 @@ class _Direction:
 
     def __init__(self) -> None:
         # Oldest first. A stream's later copy of the same bytes takes the place of its earlier one.
-        self.queues: dict[Timeline, OrderedDict[tuple, _Copy]] = {}
-        self._index: Footprints[_Copy] = Footprints()
+        self.queues: dict[Timeline, OrderedDict[Footprint, _Copy]] = {}
+        self._index: Footprints[tuple[Timeline, Footprint]] = Footprints()
 
     def add(self, copy: _Copy) -> _Copy | None:
         """Returns the copy that this one replaces."""
         queue = self.queues.setdefault(copy.access.timeline, OrderedDict())
-        if replaced := queue.pop(copy.footprint, None):
-            self._index.remove(replaced, replaced.footprint)
+        replaced = queue.pop(copy.footprint, None)
+        if replaced is None:
+            self._index.add((copy.access.timeline, copy.footprint), copy.footprint)
         queue[copy.footprint] = copy
-        self._index.add(copy, copy.footprint)
         return replaced
 
     def meeting(self, tensor: torch.Tensor) -> list[_Copy]:
         if not self.queues:
             return []
         footprint = footprint_at(tensor.untyped_storage().data_ptr(), region_of(tensor))
-        near = self._index.near(footprint)
+        near = [self.queues[timeline][other] for timeline, other in self._index.near(footprint)]
         return [c for c in near if c.is_still_there() and overlap(footprint, c.footprint)]
 
     def take_finished(self) -> list[_Copy]:
@@ -117,7 +124,7 @@ class _Direction:
         for timeline, queue in list(self.queues.items()):
             while queue and next(iter(queue.values())).access.is_finished():
                 footprint, copy = queue.popitem(last=False)
-                self._index.remove(copy, footprint)
+                self._index.remove((timeline, footprint), footprint)
                 finished.append(copy)
             if not queue:
                 del self.queues[timeline]

@@ -1,5 +1,6 @@
 """Finding what lies at some addresses, without looking at everything."""
 
+import math
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
@@ -81,11 +82,11 @@ class Footprints(Generic[Item]):
 def _repetition(footprint: Footprint) -> tuple[int, int, int]:
     """The period in bytes, and the start and length of the part of each period that is used."""
     address, shape, stride, itemsize = footprint
-    repeats = [(step, size) for step, size in zip(stride, shape, strict=True) if size > 1]
-    if repeats and 0 not in shape:
-        step, size = max(repeats)
-        period = step * itemsize
-        width = span(footprint) - (size - 1) * period
-        if width < period and address % period + width <= period:
-            return period, address % period, width
+    if span(footprint) <= math.prod(shape) * itemsize:  # it has no gaps, or repeats its elements
+        return 0, 0, 0
+    step, size = max((step, size) for step, size in zip(stride, shape, strict=True) if size > 1)
+    period = step * itemsize
+    width = span(footprint) - (size - 1) * period
+    if width < period and address % period + width <= period:
+        return period, address % period, width
     return 0, 0, 0

@@ -1,5 +1,6 @@
 """Which bytes a tensor covers."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,9 +29,14 @@ def footprint_at(address: int, region: Region) -> Footprint:
 def span(footprint: Footprint) -> int:
     """The bytes from its first to its last, gaps included."""
     _, shape, stride, itemsize = footprint
+    return _elements_spanned(shape, stride) * itemsize
+
+
+@functools.lru_cache(4096)
+def _elements_spanned(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     if 0 in shape:
         return 0
-    return (1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))) * itemsize
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
 def bytes_needed(region: Region) -> int:

@@ -161,6 +161,18 @@ def test_a_kernel_takes_the_longer_of_its_flops_and_its_bytes(device, call, flop
     assert schedule.seconds == approx(max(flops / 19.5e12, nbytes / 1555e9), abs=0)
 
 
+@pytest.mark.parametrize("call", [lambda m, x: m(x), lambda m, x: m.self_attn(x, x, x)])
+def test_a_fused_transformer_layer_has_the_flops_of_its_parts(device, call):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 32, dropout=0, batch_first=True, device=device)
+    x, kernels = torch.ones(3, 5, 8, device=device), []
+    for training in (True, False):
+        with measure() as schedule, torch.no_grad():
+            call(layer.train(training), x)
+        kernels.append([span.flops for span in schedule.spans if span.flops])
+    assert len(kernels[0]) > 1
+    assert kernels[1] == [sum(kernels[0])]
+
+
 def test_backward_on_a_side_stream_is_counted_in_order(device):
     x = torch.ones(32, 32, device=device, requires_grad=True)
     with measure() as schedule:

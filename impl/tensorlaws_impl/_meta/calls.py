@@ -136,6 +136,8 @@ def _create(func: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
         result = func(*args, **{**kwargs, "device": META})
     if not isinstance(result, Tensor) or result is out or device_of(result) == device:
         return result
+    if is_transformed(result):  # inside torch.func, where every tensor is on meta
+        return result
     if result.is_leaf and not any(result is t for t in tensors_in((*args, *kwargs.values()))):
         return dataless_like(result, device, result.requires_grad)
     return move(result, device)

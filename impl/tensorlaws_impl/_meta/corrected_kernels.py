@@ -130,10 +130,12 @@ def _ctc_loss(op: Any, log_probs: Tensor, targets: Tensor, *args: Any) -> Any:
     return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 2 * targets.shape[-1] + 1)
 
 
-def _grouped_mm(op: Any, a: Tensor, b: Tensor, offs: Any = None, *args: Any) -> Tensor:
+def _grouped_mm(
+    op: Any, a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
     """The meta kernel takes only bfloat16. Real devices also take float16 and float32."""
-    if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.float32):
-        return op(a, b, offs, *args)
+    if {a.dtype, b.dtype, out_dtype or a.dtype} not in ({torch.float16}, {torch.float32}):
+        return op(a, b, offs, bias, out_dtype)
 
     def padded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """Real kernels start each row on a multiple of 16 bytes."""
@@ -141,7 +143,7 @@ def _grouped_mm(op: Any, a: Tensor, b: Tensor, offs: Any = None, *args: Any) -> 
         room = length + -length % (16 // dtype.itemsize)
         return torch.empty(*leading, room, dtype=dtype, device=META)[..., :length]
 
-    return padded(op(padded(a, torch.bfloat16), padded(b, torch.bfloat16), offs), a.dtype)
+    return padded(op(padded(a, torch.bfloat16), padded(b, torch.bfloat16), offs, bias), a.dtype)
 
 
 def _gradient_of_input(op: Any, grad: Tensor, input: Tensor, *args: Any) -> Tensor:
