@@ -143,6 +143,7 @@ class Case:
     # Gives simpler cases, with their programs. If one of them fails too, they share its cause.
     simpler: Callable[[], Iterable["Case"]] | None = None
     redraw: Callable[[random.Random], "Case"] | None = None  # set by ``drawn``, for shrinking
+    batch: "Batch | None" = None  # a way to run it together with others, where that is cheaper
     _id: str = field(default="", init=False, repr=False)
 
     @property
@@ -170,13 +171,28 @@ class Case:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ranks get a case without the closures that only its worker needs."""
-        sent = [f.name for f in fields(self) if f.init and f.name not in ("simpler", "redraw")]
+        sent = [
+            f.name for f in fields(self) if f.init and f.name not in ("simpler", "redraw", "batch")
+        ]
         return Case, tuple(getattr(self, name) for name in sent)
+
+
+@dataclass(eq=False)
+class Batch:
+    """Cases that share a large cost, such as compiling, and are split only if they fail together.
+
+    The first of each case's simpler cases must work for it to take part.
+    """
+
+    merge: Callable[[list[Case]], Case]  # gives one case that passes only if all of them would
+    trivial: Case  # what all of them have in common: if that fails, so does each
+    cases: list[Case] = field(default_factory=list)
+    passing: set[str] | None = None  # the IDs of those that passed, once the batch has run
 
 
 def _identity(value: Any) -> str:
     if isinstance(value, Value):
         return value.identity
     if isinstance(value, Fragment):
-        return value.source
+        return f"{value.source} {' '.join(value.defaults)}"
     return value.__qualname__ if isinstance(value, types.FunctionType | type) else repr(value)

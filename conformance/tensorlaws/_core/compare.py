@@ -37,6 +37,18 @@ class Within:
     tolerance: float
 
 
+@dataclass(frozen=True)
+class Same:
+    """Yield this to compare two values of the subject's own run, such as before and after a copy.
+
+    Tensors may be on any device. Unless ``exactly``, ``got`` may be ``want`` in another dtype.
+    """
+
+    got: Any
+    want: Any
+    exactly: bool = True
+
+
 @dataclass(slots=True)
 class Seen:
     """A tensor at the moment it was yielded."""
@@ -58,9 +70,11 @@ def snapshot(plain: Tensor) -> Tensor:
         plain = plain.detach()
     if plain.layout != torch.strided:
         plain = plain.to_dense()
+    if type(plain) not in (Tensor, torch.nn.Parameter):  # no subclass may take part in comparing
+        return torch.empty(plain.shape, dtype=plain.dtype).copy_(plain).as_subclass(Tensor)
     if plain.is_cpu:
         return plain.clone(memory_format=torch.contiguous_format)
-    return plain.cpu().contiguous()
+    return plain.cpu().contiguous().resolve_conj().resolve_neg()
 
 
 def read_plain(tensor: Tensor) -> Seen:
@@ -76,6 +90,14 @@ def record(value: Any, read: Callable[[Tensor], Seen] = read_plain) -> Any:
         return value
     if isinstance(value, Within):
         return Within(record(value.value, read), value.tolerance)
+    if isinstance(value, Same):
+        aspects = ("shape", "dtype") if value.exactly else ("shape",)
+
+        def read_anywhere(tensor: Tensor) -> Seen:
+            seen = read_plain(tensor)
+            return Seen({aspect: seen.facts[aspect] for aspect in aspects}, seen.values)
+
+        return Same(record(value.got, read_anywhere), record(value.want, read_anywhere))
     if isinstance(value, np.ndarray):
         facts = {"type": "ndarray", "shape": value.shape, "dtype": str(value.dtype)}
         return Seen(facts, torch.from_numpy(value.copy()))
@@ -95,6 +117,7 @@ class Difference:
     path: str = ""  # where in the result, such as "[1]"
     rtol: float = 0  # the errors that the values were allowed
     atol: float = 0
+    in_own_run: bool = False  # between the two values of a ``Same``
 
     def __str__(self) -> str:
         noun = "" if self.aspect in ("value", "values", "type") else f"{self.aspect} "
@@ -120,6 +143,9 @@ class Comparison:
         """The first difference between two records, if there is one."""
         if isinstance(got, Seen) and isinstance(want, Seen):
             return self._in_tensors(got, want, path)
+        if isinstance(got, Same):
+            found = _Exact(tolerance=0).first(got.got, got.want)
+            return found and replace(found, in_own_run=True)
         if isinstance(got, Within) and isinstance(want, Within):
             return replace(self, tolerance=want.tolerance).first(got.value, want.value, path)
         if _kind(got) != _kind(want):
@@ -203,6 +229,18 @@ class Comparison:
             self._scale = max(self._scale, typical)
         rtol = self.tolerance or max(TOLERANCES.get(right.dtype, _FLOAT8_TOLERANCE), self.precision)
         return rtol, rtol * max(typical, self._scale, 0.1)
+
+
+class _Exact(Comparison):
+    """Allows only the rounding of a cast."""
+
+    def _in_values(
+        self, came: Tensor, right: Tensor, wrapped: bool, path: str
+    ) -> Difference | None:
+        rtol = 0 if came.dtype == right.dtype else TOLERANCES.get(came.dtype, 0)
+        wrong = mismatches(came, right, rtol, rtol / 10)
+        found = _told("values", came, right, wrong, path) if wrong.any() else None
+        return found and replace(found, rtol=rtol, atol=rtol / 10)
 
 
 def mismatches(got: Tensor, want: Tensor, rtol: float, atol: float) -> Tensor:

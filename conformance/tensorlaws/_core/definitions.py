@@ -64,7 +64,7 @@ class Definitions:
         module = sys.modules.get((namespace or {}).get("__name__", ""))
         if isinstance(value, type) and self._is_adapters(value.__module__):
             self._import(name, value)
-        elif isinstance(value, types.FunctionType | type) and self._is_ours(value.__module__):
+        elif _is_code(value) and self._is_ours(value.__module__):
             self._write_out(name, value)
         elif module is self.adapter and (statement := _binding(module, name)) is not None:
             if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -326,6 +326,12 @@ def _lambda_of(function: types.FunctionType) -> ast.Lambda:
     if not on_line:
         raise OSError("the lambda was not written in a file")
     return copy.deepcopy(max(on_line, key=likeness))
+
+
+def _is_code(value: Any) -> bool:
+    """Whether it is a class or a function, perhaps behind a cache."""
+    is_cached = isinstance(value, type(_tree_of))
+    return isinstance(value.__wrapped__ if is_cached else value, types.FunctionType | type)
 
 
 def _is_suite(module: str) -> bool:

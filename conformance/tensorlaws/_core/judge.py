@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tensorlaws._core.case import Case
+from tensorlaws._core.case import Batch, Case
 from tensorlaws._core.findings import Inherited, Waived
+from tensorlaws._core.listing import message_for
 from tensorlaws._core.runner import departures, execute
 from tensorlaws._core.trial import Failure, Location, Trial
 
@@ -21,6 +22,11 @@ def judge(trial: Trial[Any], case: Case) -> Failure | None:
     for promise in case.promises:
         if promise in waives:
             return Failure(Waived(f"waives {promise}: {waives[promise]}", whole=True))
+    if case.batch is not None:
+        if shared := _before_batch(trial, case, case.batch):
+            return shared
+        if case.id in _passing(trial, case.batch):
+            return None
     failures = departures(trial, case)
     if not failures or not failures[0].is_fault:
         return failures[0] if failures else None
@@ -38,9 +44,45 @@ def judge(trial: Trial[Any], case: Case) -> Failure | None:
     return own[0]
 
 
+def _before_batch(trial: Trial[Any], case: Case, batch: Batch) -> Failure | None:
+    """The failure that settles a batch's case before any costly run."""
+    assert case.simpler is not None
+    for step in (next(iter(case.simpler())), batch.trivial):
+        if failure := _remembered(trial, step):
+            message = message_for(step, failure)
+            finding = type(failure.finding)(message, failure.finding.cause, whole=True)
+            finding.missing_op = failure.finding.missing_op
+            return replace(failure, finding=finding, died=False, shown_by=step)
+    return None
+
+
+def _passing(trial: Trial[Any], batch: Batch) -> set[str]:
+    def passing(cases: list[Case]) -> set[str]:
+        if len(cases) < 2:
+            return set()  # it runs by itself
+        if not departures(trial, batch.merge(cases)):
+            return {case.id for case in cases}
+        return passing(cases[: len(cases) // 2]) | passing(cases[len(cases) // 2 :])
+
+    if batch.passing is None:
+        waives = trial.subject.waives.keys()
+        cases = [case for case in batch.cases if not waives & case.promises]
+        batch.passing = passing([case for case in cases if not _before_batch(trial, case, batch)])
+    return batch.passing
+
+
+def _remembered(trial: Trial[Any], case: Case) -> Failure | None:
+    if ("verdict", case.id) not in trial.cache:
+        trial.cache["verdict", case.id] = judge(trial, case)
+    failure: Failure | None = trial.cache["verdict", case.id]
+    return failure
+
+
 def explain(trial: Trial[Any], case: Case, failure: Failure) -> Location:
     """The cause of a fault: that of a simpler case that fails too, or where it goes wrong."""
-    for simpler in case.simpler() if case.simpler else ():
+    for simpler in (
+        [failure.shown_by] if failure.shown_by else case.simpler() if case.simpler else ()
+    ):
         if simpler.id != case.id and (known := _fault_of(trial, simpler)):
             return replace(known, complexity=case.complexity + _EXPLAINED, from_simpler=True)
     found = Location()
@@ -54,7 +96,7 @@ def explain(trial: Trial[Any], case: Case, failure: Failure) -> Location:
 def _fault_of(trial: Trial[Any], case: Case) -> Location | None:
     key = "fault", case.id
     if key not in trial.cache:
-        failure = judge(trial, case)
+        failure = _remembered(trial, case)
         trial.cache[key] = explain(trial, case, failure) if failure and failure.is_fault else None
     found: Location | None = trial.cache[key]
     return found

@@ -90,12 +90,28 @@ class _Inliner(ast.NodeTransformer):
         return renamer.visit(ast.parse(fragment.source)).body  # type: ignore[no-any-return]
 
 
+def without_unused(body: list[ast.stmt], line: int) -> list[ast.stmt]:
+    """Without each ``before = subject.helper(...)`` that only lines after this one would use."""
+    kept = [s for s in body if s.lineno <= line and (s.lineno == line or not only_looks(s))]
+    nodes = (node for statement in kept for node in ast.walk(statement))
+    read = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+
+    def is_unused(statement: ast.stmt) -> bool:
+        if not (isinstance(statement, ast.Assign) and statement.lineno < line):
+            return False
+        helper = getattr(getattr(statement.value, "func", None), "value", None)
+        target = getattr(statement.targets[0], "id", None)
+        return getattr(helper, "id", None) == "subject" and target not in {*read, None}
+
+    return [statement for statement in body if not is_unused(statement)]
+
+
 def message_for(case: Case, failure: Failure) -> str:
     """What was called, and what came of it."""
     finding = failure.finding
     if finding.whole:
         return finding.message
-    statements = statements_of(case)
+    statements = without_unused(statements_of(case), failure.line + 1)
     *before, last = _steps(statements, failure.line + 1) or ["wrapping" if case.wrap else "it"]
     while len("; ".join(before)) > _STORY_LENGTH:
         before = ["...", *before[2:]]
@@ -126,11 +142,23 @@ def _steps(body: list[ast.stmt], line: int) -> list[str]:
         if isinstance(statement, ast.Return | ast.Expr):
             shown = statement.value or statement
             shown = shown.value or shown if isinstance(shown, ast.Yield) else shown
-        if is_last or shown is statement or not _only_looks(statement, shown):
+        if is_last and (pair := pair_in(shown)):
+            shown = pair[0]
+        if is_last or not only_looks(statement):
             steps.append(ast.unparse(shown).replace("subject.", ""))
     return steps
 
 
-def _only_looks(statement: ast.stmt, value: ast.AST) -> bool:
-    yields = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Yield)
-    return yields and not any(isinstance(node, ast.Call) for node in ast.walk(value))
+def pair_in(node: ast.AST | None) -> list[ast.expr] | None:
+    """The two values of ``Same(got, want)``."""
+    is_pair = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Same"
+    return node.args[:2] if is_pair else None  # type: ignore[union-attr]
+
+
+def only_looks(statement: ast.stmt) -> bool:
+    """Whether a statement yields what is already there, so that nothing later depends on it."""
+    if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Yield)):
+        return False
+    value = statement.value.value
+    computes = ast.Call | ast.BinOp | ast.Subscript
+    return bool(pair_in(value)) or not any(isinstance(n, computes) for n in ast.walk(statement))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tensorlaws._core.case import Case, Fragment, Group, Value
-from tensorlaws._core.compare import record
+from tensorlaws._core.compare import Same, record
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Wrong, summary
 from tensorlaws._core.lane import ACCELERATORS
@@ -82,8 +82,10 @@ def _start(
 ) -> Generator[tuple[Any, int], None, None]:
     """Each value that the program yields or returns, with its line."""
     given = side.case.inputs
-    for name, value in given.items():
+    for position, (name, value) in enumerate(given.items()):
         if isinstance(value, Value):
+            if name in side.case.wrap:  # so that a wrap that rounds at random does so alike
+                _seed(side.device, seed + 2 + position)
             inputs[name] = side.prepare(name, inputs[name])
     _seed(side.device, seed + 1)  # wrapping may have drawn random numbers on one side only
     inputs["subject"] = side
@@ -129,7 +131,9 @@ def _failure_from(error: Any, side: Side[Any], line: int, index: int, reading: b
         # A copy, as the error's frames would keep the case's tensors alive, and laws count memory.
         finding = type(error)(error.message, error.cause, error.whole)
         finding.blame, finding.missing_op = error.blame, error.missing_op
-        return Failure(finding, line, index, signature=(line, error.cause or error.message))
+        behind = type(error.__cause__).__name__ if error.__cause__ else None
+        signature = line, error.cause or error.message
+        return Failure(finding, line, index, signature=signature, error_behind=behind)
     if side.is_plain:
         finding = Unfit(summary(error))
     else:
@@ -163,11 +167,12 @@ def _departures_here(
 def _plain_run(trial: Trial[Any], case: Case, seed: int, rank: int, folder: Path | None) -> Run:
     if not case.rules.oracle:
         return Run()
-    key = None if folder else trial.side.oracle_key(trial, case)
-    last_key, run = trial.cache.get("last plain run", (None, None))
-    if key is None or key != last_key:
-        run = execute(trial.side(trial, case, True, rank, folder), seed)
-        trial.cache["last plain run"] = key, run
+    if folder is not None:
+        return execute(trial.side(trial, case, True, rank, folder), seed)
+    key, run = trial.cache.get("last plain run", (None, None))
+    if key is None or key != trial.side.oracle_key(trial, case):
+        run = execute(trial.side(trial, case, True), seed)
+        trial.cache["last plain run"] = trial.side.oracle_key(trial, case), run
     return run
 
 
@@ -186,12 +191,16 @@ def _why_unfit(case: Case, want: Run) -> Failure | None:
 
 def _compare(case: Case, got: Run, want: Run, cut_short: bool = False) -> Iterator[Failure]:
     comparison = replace(got.comparison, rounding=want.comparison.rounding)
-    for index, ((line, came), (_, right)) in enumerate(zip(got.seen, want.seen, strict=False)):
+    for index, (line, came) in enumerate(got.seen):
+        if index >= len(want.seen) and not isinstance(came, Same):
+            continue
+        right = want.seen[index][1] if index < len(want.seen) else None
         if came is NotImplemented and right is not NotImplemented:
             yield Failure(Refused("gave NotImplemented"), line, index)
             return
         if found := comparison.first(came, right):
-            wrong = Wrong(f"gave {found}; plain torch gives {found.want}")
+            oracle = "it should be" if found.in_own_run else "plain torch gives"
+            wrong = Wrong(f"gave {found}; {oracle} {found.want}")
             shown = None if found.aspect == "values" else found.got
             signature = (index, found.path, found.aspect, shown)
             yield Failure(wrong, line, index, found, signature=signature)

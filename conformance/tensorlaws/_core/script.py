@@ -21,7 +21,13 @@ from tensorlaws._core.definitions import (
     local_names,
     names_in,
 )
-from tensorlaws._core.listing import definition_of, statements_of
+from tensorlaws._core.listing import (
+    definition_of,
+    only_looks,
+    pair_in,
+    statements_of,
+    without_unused,
+)
 from tensorlaws._core.runner import execute
 from tensorlaws._core.trial import Failure, Source, Trial
 
@@ -124,11 +130,12 @@ class _Writer:
         result = "{}"
         if inspect.isgeneratorfunction(self.case.function):
             if _yields_in_order(statements):
+                statements = without_unused(statements, self.failure.line + 1)
                 statements = _cut(statements, self.failure) or [ast.Pass()]
             else:
                 self._import("itertools")
                 result = f"next(itertools.islice({{}}, {self.failure.index}, None), None)"
-        tree = Cleaner().visit(ast.Module(statements, []))
+        tree = _Unpaired().visit(Cleaner().visit(ast.Module(statements, [])))
         names = program.names if isinstance(program, Fragment) else self.case.function.__globals__
         self.definitions.need_all(
             tree, {k: v for k, v in names.items() if k not in self.case.inputs}
@@ -175,7 +182,8 @@ class _Writer:
 
     @property
     def _compares(self) -> bool:
-        return self.failure.difference is not None
+        """Whether the script needs a plain run."""
+        return self.failure.difference is not None and not self.failure.difference.in_own_run
 
     def _define(self, name: str) -> None:
         """Define the subject's version of a name at the top of the script."""
@@ -261,23 +269,37 @@ class _Writer:
                 self.definitions.imports["from torch.utils import _pytree"] = None
                 return f"_pytree.tree_map_only(torch.Tensor, values, {own})"
             return own
-        lines = [f"got = {own}{found.path}", f"want = {self._call(result, True)}{found.path}"]
+        if found.in_own_run:
+            lines = [f"got, want = {own}"]
+            lines += [f"got, want = got{found.path}, want{found.path}"] * bool(found.path)
+        else:
+            lines = [f"got = {own}{found.path}", f"want = {self._call(result, True)}{found.path}"]
         form = "values({})" if found.aspect == "values" else _ASPECTS.get(found.aspect)
         form = form or f"{{}}.{found.aspect}"
         right = form.replace("values({})", "{}").format("want")
-        if "values(" in form and "values" in self.own:
+        if "values(" in form and "values" in self.own and not found.in_own_run:
             self._define("values")
             came = form.format("got")
         else:
             came = form.replace("values({})", "{}").format("got")
         if found.aspect == "values" or found.rtol:
             bounds = f"rtol={found.rtol:.2g}, atol={found.atol:.2g}, equal_nan=True"
+            bounds += ", check_device=False, check_dtype=False" * found.in_own_run
             lines.append(f"torch.testing.assert_close({came}, {right}, {bounds})")
         elif len(came) > 30:
             lines += [f"got = {came}", f"want = {right}", "assert got == want, (got, want)"]
         else:
             lines.append(f"assert {came} == {right}, ({came}, {right})")
         return "\n".join(lines)
+
+
+class _Unpaired(ast.NodeTransformer):
+    """Turns ``Same(got, want)`` into a tuple."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        pair = pair_in(node)
+        return ast.Tuple(pair, ast.Load()) if pair else node
 
 
 class _OnHost(ast.NodeTransformer):
@@ -320,10 +342,7 @@ def _cut(body: list[ast.stmt], failure: Failure) -> list[ast.stmt]:
             value = statement.value.value  # type: ignore[attr-defined]
             if line <= (statement.end_lineno or 0):
                 statement = ast.Return(value)
-            elif all(
-                isinstance(n, ast.Name | ast.Attribute | ast.Tuple | ast.Load)
-                for n in ast.walk(value)
-            ):
+            elif only_looks(statement):
                 continue
             else:
                 statement = ast.Expr(value)

@@ -35,6 +35,8 @@ class Failure:
     died: bool = False  # the process ended or hung
     hung: bool = False
     signature: tuple[Any, ...] = ()  # equal for two subjects that fail in the same way
+    error_behind: str | None = None  # the type of the exception that a finding was raised from
+    shown_by: Case | None = None  # the simpler case that ran in this one's place
 
     @property
     def verdict(self) -> str:

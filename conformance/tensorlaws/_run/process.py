@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import shutil
 import signal
 import struct
 import sys
@@ -67,7 +68,7 @@ def serve_as_template() -> None:
     fields, libraries, folder = json.loads(sys.stdin.readline())
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    threading.Thread(target=_leave_with_parent, args=(lifeline,), daemon=True).start()
+    threading.Thread(target=_leave_with_parent, args=(lifeline, fields[2]), daemon=True).start()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # cases are tiny, and sums then keep one order
     sys.path.append(folder)
@@ -98,8 +99,9 @@ def _preload(modules: Sequence[str]) -> None:
                 importlib.import_module(module)
 
 
-def _leave_with_parent(lifeline: int) -> None:
+def _leave_with_parent(lifeline: int, scratch: str) -> None:
     os.read(lifeline, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
     if hasattr(os, "killpg"):
         os.killpg(0, signal.SIGKILL)
     os._exit(1)

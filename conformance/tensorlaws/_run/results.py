@@ -110,5 +110,6 @@ def _with_example(
         blame=location.blame,
         complexity=location.complexity + (not leads),
     )
+    case = failure.shown_by or case
     script = checked_script(trial, case, failure, result) if leads or not best else best.script
     return replace(result, script=script)

@@ -47,7 +47,8 @@ def _demand_failure(trial: Trial[Any], script: str, failure: Failure) -> None:
     if ending is None:
         raise CannotStandAlone("written out, the case does not show the fault")
     watched = failure.died or failure.error == "SystemExit"
-    if ending != (failure.error if failure.error and not watched else "AssertionError"):
+    expected = failure.error if failure.error and not watched else "AssertionError"
+    if ending not in (expected, failure.error_behind):
         raise CannotStandAlone(f"written out, the case raises {ending} instead")
 
 

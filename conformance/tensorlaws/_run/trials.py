@@ -11,6 +11,7 @@ from tensorlaws._core.lane import open_lane
 from tensorlaws._core.law import all_laws
 from tensorlaws._core.profile import PROFILES
 from tensorlaws._core.trial import Trial
+from tensorlaws._private.global_state import GlobalStateKept
 
 
 def open_trial(
@@ -20,7 +21,8 @@ def open_trial(
     opened = open_lane(lane)
     [(target, subject)] = _targets.load(target).items()
     try:
-        subject._try_out(opened.device)
+        with GlobalStateKept():
+            subject._try_out(opened.device)
     except UsageError:
         raise
     except Exception as error:
