@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import itertools
 import math
 import os
 import re
@@ -10,27 +9,33 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tensorlaws import _targets
 from tensorlaws._core.errors import UsageError
+from tensorlaws._core.lane import LANES
 from tensorlaws._core.law import all_laws
 from tensorlaws._core.profile import PROFILES
-from tensorlaws._core.result import Result
-from tensorlaws._lanes import LANES
-from tensorlaws._report import files, markdown
+from tensorlaws._report import console, markdown, outputs
 from tensorlaws._report.merge import merge
-from tensorlaws._report.model import Report, Shard, installed_versions, tally
+from tensorlaws._report.model import (
+    Report,
+    installed_versions,
+)
 from tensorlaws._report.publish import Publisher
-from tensorlaws._report.text import printable
-from tensorlaws._run.jobs import Job
-from tensorlaws._run.plan import plan
-from tensorlaws._run.session import run_jobs
+from tensorlaws._run import rerun
+from tensorlaws._run.check import check, demand_ops
 
 _OUTPUTS = {
     "--json": "write the report as JSON",
-    "--save-baseline": "write the verdicts alone, as a small file to commit",
+    "--save-baseline": "write how each case ended, as a small file to commit",
     "--html": "write the report as one web page",
     "--summary": "append a summary in Markdown, as to $GITHUB_STEP_SUMMARY",
+}
+_BENCH_OUTPUTS = {
+    "--json": "write the figures as JSON, which --baseline reads",
+    "--html": "plot the ratios on one web page",
+    "--trace": "write the overlap timelines for Perfetto",
 }
 
 
@@ -63,12 +68,28 @@ def _file(text: str) -> Path:
     return Path(text)
 
 
+def _add_subjects(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("targets", nargs="+", metavar="TARGET", help="file.py or package.module, and maybe :name")
+    add("--device", action="append", choices=LANES, help="a lane to run on (default: cpu)")
+
+
+def _add_outputs(command: Any, options: Mapping[str, str]) -> None:
+    for option, words in options.items():
+        command.add_argument(option, type=_file, metavar="FILE", dest=option, help=words)
+
+
+def _given(args: argparse.Namespace, options: Mapping[str, str]) -> dict[str, Path]:
+    return {option: path for option in options if (path := getattr(args, option))}
+
+
 def _add_reporting(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("reports").add_argument
-    for option, words in _OUTPUTS.items():
-        add(option, type=_file, metavar="FILE", dest=option, help=words)
+    group = command.add_argument_group("reports")
+    _add_outputs(group, _OUTPUTS)
+    add = group.add_argument
     add("--baseline", type=_file, metavar="FILE", help="fail only on new faults and lost support")
     add("--strict-baseline", action="store_true", help="also fail if a fault of it is gone")
+    add("--no-scripts", action="store_true", help="leave tensorlaws-repro/ as it is")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -85,24 +106,33 @@ def _parser() -> argparse.ArgumentParser:
         # An abbreviation in somebody's CI would stand in the way of a new option.
         return commands.add_parser(name, help=words, description=words, allow_abbrev=False)
 
-    check = command("check", "judge subjects against plain torch")
-    check.set_defaults(run=_check)
-    add = check.add_argument
-    add("targets", nargs="+", metavar="TARGET", help="file.py or package.module, and maybe :name")
-    add("--device", action="append", choices=LANES, help="a lane to run on (default: cpu)")
-    add("--profile", choices=list(PROFILES), default="quick", help="how hard to try")
+    checking = command("check", "judge subjects against plain torch")
+    checking.set_defaults(run=_check)
+    _add_subjects(checking)
+    add = checking.add_argument
+    add("--profile", choices=list(PROFILES), help="how hard to try (default: quick)")
     add("--law", action="append", metavar="GLOB", help="run only the laws that match")
     add("--op", action="append", default=[], metavar="GLOB", help="run only the ops that match")
-    add("--seed", type=int, default=0, metavar="N", help="picks the cases (default: 0)")
+    add("--failed", type=_file, metavar="REPORT", help="run only what failed in this JSON report")
+    add("--seed", type=int, metavar="N", help="picks the cases (default: 0)")
     add("--timeout", type=_seconds, metavar="SECONDS", help="the time that one case may take")
     add("-n", type=_workers, default=1, dest="workers", metavar="WORKERS", help="processes to use")
     add("--shard", type=_shard, metavar="I/N", help="run the I-th of N parts, for `merge` to join")
-    _add_reporting(check)
+    _add_reporting(checking)
 
     merging = command("merge", "join the JSON reports of shards, and judge them as one")
     merging.set_defaults(run=_merge)
     merging.add_argument("reports", nargs="+", type=_file, metavar="REPORT", help="from --json")
     _add_reporting(merging)
+
+    bench = command("bench", "time subjects beside plain torch, and count their costs")
+    bench.set_defaults(run=_bench)
+    _add_subjects(bench)
+    add = bench.add_argument
+    add("--workload", action="append", metavar="GLOB", help="run only the workloads that match")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="the time that one step may take")
+    _add_outputs(bench, _BENCH_OUTPUTS)
+    add("--baseline", type=_file, metavar="FILE", help="fail if a count rose since this --json")
 
     laws = command("laws", "list every law")
     laws.set_defaults(run=_laws)
@@ -111,46 +141,52 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _publisher(args: argparse.Namespace, inputs: Mapping[Path, str]) -> Publisher:
-    paths = {option: path for option in _OUTPUTS if (path := getattr(args, option))}
-    return Publisher(paths, inputs, args.baseline, args.strict_baseline)
+    given = _given(args, _OUTPUTS)
+    return Publisher(given, inputs, args.baseline, args.strict_baseline, not args.no_scripts)
 
 
 def _check(args: argparse.Namespace) -> int:
-    places = [_targets.split(target)[0] for target in args.targets]
-    publisher = _publisher(args, {Path(p): "a target" for p in places if p.endswith(".py")})
-    lanes = list(dict.fromkeys(args.device or ["cpu"]))
-    laws = args.law or ["*"]
-    whole = plan(args.targets, lanes, laws, args.profile, args.seed, args.timeout, args.op)
-    jobs = whole.shard(*args.shard) if args.shard else whole.jobs
-    finished = itertools.count(1)
-
-    def progress(job: Job, results: list[Result]) -> None:
-        counts = ", ".join(f"{count} {verdict}" for verdict, count in tally(results).items())
-        line = f"[{next(finished)}/{len(jobs)}] {job.subject}  {job.law}  {job.lane}: {counts}"
-        print(printable(line), file=sys.stderr, flush=True)
-
-    results = run_jobs(jobs, args.workers, progress)
-    print(file=sys.stderr)
-    shard = Shard(args.shard[0], args.shard[1], whole.digest()) if args.shard else None
-    report = Report(
-        results, args.seed, args.profile, lanes, shard, libraries=whole.libraries, laws=laws
+    inputs = dict.fromkeys(map(Path, _targets.files_of(args.targets)), "a target")
+    if args.failed and not outputs.same_file(args.failed, getattr(args, "--json") or Path()):
+        inputs[args.failed] = "--failed"
+    publisher = _publisher(args, inputs)
+    failures = rerun.read_failures(args.failed) if args.failed else None
+    usual = failures or Report([], seed=0, profile="quick", lanes=["cpu"])
+    asked = Report(
+        [],
+        usual.seed if args.seed is None else args.seed,
+        args.profile or usual.profile,
+        list(dict.fromkeys(args.device or usual.lanes)),
+        laws=args.law or ["*"],
+        ops=args.op,
+        rerun=failures is not None,
     )
-    return publisher.publish(report, files.without_machine_paths(report, (j.target for j in jobs)))
+    report = check(args.targets, asked, failures, args.shard, args.timeout, args.workers)
+    return publisher.publish(report)
 
 
 def _merge(args: argparse.Namespace) -> int:
     publisher = _publisher(args, dict.fromkeys(args.reports, "a report to merge"))
     report = merge(args.reports)
-    return publisher.publish(report, report)
+    demand_ops(report)
+    return publisher.publish(report)
+
+
+def _bench(args: argparse.Namespace) -> int:
+    from tensorlaws._bench.command import bench  # the other commands need none of it
+
+    lanes = list(dict.fromkeys(args.device or ["cpu"]))
+    given = _given(args, _BENCH_OUTPUTS)
+    return bench(args.targets, lanes, args.workload or ["*"], args.timeout, given, args.baseline)
 
 
 def _laws(args: argparse.Namespace) -> int:
     if args.markdown:
-        print(markdown.law_reference(), end="", flush=True)
+        console.show(markdown.law_reference().removesuffix("\n"))
     else:
         width = max(map(len, all_laws()))
         lines = (f"{law.id:{width}}  {law.statement}" for law in all_laws().values())
-        print("\n".join(lines), flush=True)
+        console.show("\n".join(lines))
     return 0
 
 
@@ -161,14 +197,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.run(args))
     except UsageError as error:
-        print(f"tensorlaws: {printable(str(error))}", file=sys.stderr)
+        console.say(f"tensorlaws: {error}")
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as after `| head`
+        console.silence(sys.stdout)
         return 141
     except Exception:  # Python's own status would be 1, which blames the subject
-        traceback.print_exc()
-        print("tensorlaws: this is a bug in tensorlaws, not in the subject", file=sys.stderr)
+        console.say(traceback.format_exc())
+        console.say("tensorlaws: this is a bug in tensorlaws, not in the subject")
         return 3

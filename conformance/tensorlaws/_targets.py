@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -31,6 +32,11 @@ def split(target: str) -> tuple[str, str | None]:
         stem, _, name = target.partition(".py:")
         return f"{stem}.py", name
     return (place, name) if colon and not target.endswith(".py") else (target, None)
+
+
+def files_of(targets: Iterable[str]) -> set[str]:
+    """The places that are files, as opposed to modules."""
+    return {place for place, _ in map(split, targets) if place.endswith(".py")}
 
 
 def load(target: str) -> dict[str, Subject]:

@@ -27,6 +27,11 @@ def on_conjugates(name, disaster):
     return RecorderSubject(name=name, make=Dies)
 
 
+class Refuses(DeepCopier):
+    def put(self, inputs):
+        raise NotImplementedError
+
+
 def wrap(tensor):
     raise ValueError("this wrap is broken")
 
@@ -34,6 +39,7 @@ def wrap(tensor):
 SUBJECTS = [
     RecorderSubject(name="right", make=DeepCopier),
     RecorderSubject(name="clones", make=Clones),
+    RecorderSubject(name="refuses", make=Refuses),
     RecorderSubject(name="waiver", make=DeepCopier, waives={"strides": "all is dense"}),
     on_conjugates("segfaults", lambda: ctypes.string_at(0)),
     on_conjugates("aborts", os.abort),

@@ -107,6 +107,56 @@ def test_a_baseline_is_replaced_only_by_a_whole_run_that_passes(run):
     assert saved("old")["seed"] == 5
 
 
+def test_only_the_ops_or_the_failures_that_are_asked_for_run_again(run):
+    def ran(*options):
+        status, *_ = run("check", RIGHT, CLONES, *options, "--json", "again")
+        rows = saved("again")["results"]
+        return status, saved("again")["seed"], {(r["subject"], r["law"], r["op"]) for r in rows}
+
+    run("check", RIGHT, CLONES, *THREE_LAWS, "--seed", 4, "--json", "old")
+    failed = {("clones", "recorder.flags", "bits")}
+    assert ran("--failed", "old") == (1, 4, failed)
+    assert ran("--failed", "again", "--seed", 0) == (1, 0, failed)
+    assert ran("--failed", "old", "--baseline", "old", "--strict-baseline") == (0, 4, failed)
+    both = failed | {("right", "recorder.flags", "bits")}
+    assert ran("--op", "bi?s", "--law", "recorder.flags") == (1, 0, both)
+
+    run("check", RIGHT, *THREE_LAWS, "--json", "clean")
+    for options, complaint in [
+        ([RIGHT, "--failed", "old"], "which is recorder.flags for clones on cpu"),
+        ([CLONES, "--failed", "old", "--op", "x"], "has nothing that failed there"),
+        ([CLONES, "--failed", "clean"], "nothing failed in it"),
+        ([CLONES, "--failed", "old", "--html", "old"], "overwrite the file given as --failed"),
+        ([CLONES, *THREE_LAWS, "--op", "bits", "--op", "bytes"], "'bytes' matches no op"),
+    ]:
+        status, out, err = run("check", *options)
+        assert (status, out, complaint in err) == (2, "", True), err
+
+
+def test_a_mend_turns_the_rerun_green_and_removes_the_script(run):
+    run("check", CLONES, "--law", "recorder.flags", "--json", "old")
+    [script] = Path("tensorlaws-repro").iterdir()
+    Path("mended").write_text(Path("old").read_text().replace('"clones"', '"right"'))
+    assert (run("check", RIGHT, "--failed", "mended", "--no-scripts")[0], script.exists()) == (
+        0,
+        True,
+    )
+    assert (run("check", RIGHT, "--failed", "mended")[0], script.exists()) == (0, False)
+
+
+def test_a_subject_that_refuses_everything_does_not_conform(run):
+    status, out, _ = run("check", RIGHT, f"{SUBJECTS}:refuses", *THREE_LAWS)
+    assert (status, "nothing passed for refuses on cpu" in out) == (1, True)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_stderr_changes_neither_the_report_nor_the_status(tmp_path):
+    command = [sys.executable, "-m", "tensorlaws", "check", RIGHT, "--law", "recorder.identity"]
+    with open("/dev/full", "w") as full:
+        ending = subprocess.run([*command, "--json", "out"], stderr=full, cwd=tmp_path)
+    assert (ending.returncode, saved(tmp_path / "out")["results"][0]["verdict"]) == (0, "pass")
+
+
 def test_a_run_that_checks_nothing_fails(run):
     status, out, _ = run("check", f"{SUBJECTS}:waiver", "--law", "recorder.strides")
     assert (status, "no case ran" in out) == (1, True)
@@ -172,7 +222,7 @@ def test_two_workers_give_the_report_of_one(run):
 
 
 def test_a_bug_of_the_suite_is_not_blamed_on_the_subject(run, monkeypatch):
-    monkeypatch.setattr(_cli, "plan", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(_cli, "check", lambda *arguments: 1 / 0)
     status, _, err = run("check", RIGHT)
     assert (status, "ZeroDivisionError" in err) == (3, True)
 

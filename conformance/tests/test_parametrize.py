@@ -1,8 +1,12 @@
 """The laws inside a user's own pytest run."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
-from tensorlaws import TensorSubject, parametrize_with_laws
+from tensorlaws import TensorSubject, _cli, parametrize_with_laws
 from tensorlaws._core.errors import UsageError
 
 USER_TESTS = """
@@ -62,6 +66,47 @@ def test_a_users_file_gets_each_outcome_and_no_side_effect(pytester):
     assert list(pytester.path.glob("tensorlaws-repro/faulty-*-linear-cpu.py"))
 
 
+GATED_TESTS = """
+from command_subjects import Clones, DeepCopier, Refuses
+from tensorlaws import RecorderSubject, parametrize_with_laws
+
+MAKERS = dict(old=Clones, worse={}, lost={})
+SUBJECTS = [RecorderSubject(name=name, make=make) for name, make in MAKERS.items()]
+
+
+@parametrize_with_laws(SUBJECTS, laws=["recorder.flags", "recorder.identity"], baseline="baseline")
+def test_laws(subject, law):
+    law(subject)
+"""
+
+
+def test_a_baseline_excuses_old_faults_and_a_subject_must_pass_something(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    test_file = pytester.makepyfile(test_gated=GATED_TESTS.format("DeepCopier", "DeepCopier"))
+    laws = ["--law", "recorder.flags", "--law", "recorder.identity"]
+    assert _cli.main(["check", str(test_file), *laws, "--save-baseline", "baseline"]) == 1
+    stale = pytester.path / "tensorlaws-repro" / "gone-a.law-cpu.py"
+    stale.write_text("# WRONG  gone  a.law\nfrom tensorlaws._run.repro import replay\n")
+
+    test_file.write_text(GATED_TESTS.format("Clones", "Refuses"))
+    run = pytester.runpytest_subprocess("-v")
+    run.assert_outcomes(xfailed=1, failed=4, passed=4)
+    run.stdout.fnmatch_lines_random(
+        [
+            "*old-cpu-recorder.flags* XFAIL*",
+            "WRONG  worse  recorder.flags  bits  cpu",
+            "LOST  lost  recorder.identity  cpu",
+            "nothing passed for lost on cpu",
+        ]
+    )
+    assert [name.partition("-")[0] for name in sorted(os.listdir(stale.parent))] == ["old", "worse"]
+
+
+def test_the_package_and_the_command_start_without_what_they_may_not_need():
+    code = "import sys, tensorlaws._cli; print({'pytest', 'rich', 'jinja2'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
 PLAIN = TensorSubject(name="plain", wrap=lambda t: t, unwrap=lambda t: t)
 
 
@@ -73,6 +118,7 @@ PLAIN = TensorSubject(name="plain", wrap=lambda t: t, unwrap=lambda t: t)
         (PLAIN, {"laws": "nothing.*"}, "no law matches"),
         (PLAIN, {"devices": "tpu"}, "unknown lane"),
         (PLAIN, {"profile": "slow"}, "unknown profile"),
+        (PLAIN, {"baseline": "absent.json"}, "baseline absent.json cannot be read"),
     ],
 )
 def test_bad_arguments_are_named(subjects, options, message):

@@ -192,7 +192,7 @@ def test_a_write_that_fails_loses_neither_the_old_file_nor_the_run(monkeypatch, 
     publisher = Publisher({"--json": old, "--summary": Path("summary")}, {})
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(UsageError, match="could not be written: No space left"):
-        publisher.publish(SAMPLE, SAMPLE)
+        publisher.publish(SAMPLE)
     assert old.read_text() == "old"
     assert sorted(os.listdir()) == ["saved.json", "summary", "tensorlaws-repro"]
     assert "FAULTS: 2 causes" in capsys.readouterr().out
@@ -208,9 +208,9 @@ def test_the_json_is_written_though_a_stream_is_full(stream, monkeypatch):
             advance("a law", False)
         if stream == "stdout":
             with pytest.raises(UsageError, match="could not be printed: No space left"):
-                publisher.publish(DETAILED, DETAILED)
+                publisher.publish(DETAILED)
         else:
-            assert publisher.publish(DETAILED, DETAILED) == 1
+            assert publisher.publish(DETAILED) == 1
     assert files.read_report(Path("report")) == DETAILED
 
 
@@ -218,7 +218,7 @@ def test_an_error_of_the_suite_is_in_every_output_and_spares_the_baseline(capsys
     error = Result("s", "c.one", "cpu", None, "not_exercised", suite_error="Trace\nKeyError: 7")
     report = replace(DETAILED, results=[*DETAILED.results, error])
     given = {option: Path(option[2:]) for option in ("--json", "--html", "--summary")}
-    assert Publisher(given | {"--save-baseline": saved("old")}, {}).publish(report, report) == 3
+    assert Publisher(given | {"--save-baseline": saved("old")}, {}).publish(report) == 3
     out, err = capsys.readouterr()
     for shown in (out, *(path.read_text() for path in given.values())):
         assert "KeyError: 7" in shown and "copy_" in shown
@@ -230,8 +230,8 @@ def test_an_error_of_the_suite_is_in_every_output_and_spares_the_baseline(capsys
 @pytest.mark.parametrize("narrowed", [{"ops": ["abs"]}, {"rerun": True}])
 def test_a_run_of_some_ops_never_replaces_a_baseline(narrowed):
     report, baseline = replace(DETAILED, **narrowed), saved(BASELINE_2.read_text())
-    Publisher({"--save-baseline": baseline}, {}).publish(report, report)
-    Publisher({"--json": baseline}, {}, baseline).publish(report, report)
+    Publisher({"--save-baseline": baseline}, {}).publish(report)
+    Publisher({"--json": baseline}, {}, baseline).publish(report)
     assert baseline.read_text() == BASELINE_2.read_text()
 
 
@@ -253,7 +253,7 @@ def test_a_page_never_replaces_the_baseline():
 
 def test_a_summary_is_appended():
     summary = saved("earlier\n", "summary")
-    Publisher({"--summary": summary}, {}).publish(SAMPLE, SAMPLE)
+    Publisher({"--summary": summary}, {}).publish(SAMPLE)
     assert summary.read_text().startswith("earlier\n## tensorlaws: FAULTS")
 
 

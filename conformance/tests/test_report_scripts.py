@@ -92,6 +92,6 @@ def test_a_cause_that_got_worse_has_the_script_of_what_is_new():
     baseline = Path("baseline")
     baseline.write_text(Baseline.of(run_of(fault(), cases("..", "pow"))).to_json())
     report = run_of(fault(), fault("pow", complexity=5))
-    assert Publisher({"--json": Path("report")}, {}, baseline).publish(report, report) == 1
+    assert Publisher({"--json": Path("report")}, {}, baseline).publish(report) == 1
     assert names() == ["s-a.one-pow-cpu.py"]
     assert {Path(r.repro).name for r in files.read_report(Path("report")).results} == {*names()}

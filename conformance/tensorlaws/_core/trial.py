@@ -22,6 +22,11 @@ S = TypeVar("S", bound=Subject)
 T = TypeVar("T")
 
 
+def op_matches(op: str | None, globs: Sequence[str]) -> bool:
+    name = op or ""
+    return any(glob == name or fnmatch.fnmatchcase(name, glob) for glob in globs)
+
+
 @dataclass(frozen=True)
 class Failure:
     """One way in which a case did not pass."""
@@ -96,8 +101,7 @@ class Trial(Generic[S]):
 
     def wants(self, op: str | None) -> bool:
         """Whether an op is asked for. Laws may use this to skip building cases."""
-        name = op or ""
-        return not self.ops or any(g == name or fnmatch.fnmatchcase(name, g) for g in self.ops)
+        return not self.ops or op_matches(op, self.ops)
 
     def random(self, *salt: object) -> random.Random:
         """Choices that depend on the seed and the salt alone, whatever else has run."""

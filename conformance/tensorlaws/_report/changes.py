@@ -52,7 +52,7 @@ class Differences:
     worse: dict[tuple[object, ...], str] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    partial: bool = False  # the baseline has laws, lanes, subjects or ops that were not run
+    unrun: int = 0  # how many of the baseline's jobs the run leaves out
 
 
 def differences(report: Report, baseline: Baseline) -> Differences:
@@ -82,8 +82,8 @@ class _Comparison:
         return replace(
             self.found,
             changes=sorted(self.changes.values(), key=lambda change: change.kind != "LOST"),
-            notes=list(self._notes(unrun, vanished)),
-            partial=unrun > 0 or not self.report.all_ops,
+            notes=list(self._notes(vanished)),
+            unrun=unrun,
         )
 
     def _compare_law(self, job: Job, results: list[Result]) -> None:
@@ -195,7 +195,7 @@ class _Comparison:
             if any(fnmatch.fnmatch(job[2], glob) for glob in self.report.laws)
         ]
 
-    def _notes(self, unrun: int, vanished: list[Job]) -> Iterator[str]:
+    def _notes(self, vanished: list[Job]) -> Iterator[str]:
         old, now = self.baseline, self.now
         if self.only_verdicts:
             yield (
@@ -219,8 +219,6 @@ class _Comparison:
         if self.improved:
             cases = counted(self.improved, "case")
             yield f"{cases} stopped failing, though no cause is gone: save the baseline again"
-        if unrun:
-            yield f"this run leaves out {unrun} of the baseline's {len(old.jobs)} law runs"
         if new := [job for job in self.jobs if job not in old.jobs]:
             yield f"the baseline lacks {name_jobs(new)}: any fault there counts as new"
         if vanished:

@@ -1,4 +1,4 @@
-"""What a command says while it runs. A stream that cannot be written never ends the run."""
+"""What a command prints. A stream that cannot be written never costs a run its results."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from tensorlaws._core.errors import UsageError
 from tensorlaws._report.text import one_line, printable
 
 
@@ -22,6 +23,17 @@ def say(words: str) -> None:
             print(printable(words), file=sys.stderr, flush=True)
     except OSError:
         silence(sys.stderr)
+
+
+def show(text: str) -> None:
+    """Print a command's result to stdout. Write the command's files first, as this may fail."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        silence(sys.stdout)
+        raise UsageError(f"the report could not be printed: {error.strerror}") from error
 
 
 @contextlib.contextmanager

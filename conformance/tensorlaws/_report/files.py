@@ -9,7 +9,6 @@ from tensorlaws._core.errors import UsageError
 from tensorlaws._core.result import FAULTS, VERDICTS, Result
 from tensorlaws._report.fields import Fields, load
 from tensorlaws._report.model import Report, Shard
-from tensorlaws._report.paths import without_machine_paths as without_machine_paths
 
 FORMAT = 1
 BASELINE_FORMAT = 2

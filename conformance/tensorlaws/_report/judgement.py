@@ -19,11 +19,11 @@ class Judgement:
     notes: list[str]
     compared: bool = False
     strict: bool = False
-    # These four are as in ``Differences``.
+    # These three are as in ``Differences``.
     excused: list[Result] = field(default_factory=list)
     worse: dict[tuple[object, ...], str] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
-    partial: bool = False
+    partial: bool = False  # the baseline has laws, lanes, subjects or ops that were not run
 
     def _moved(self, *kinds: str) -> int:
         return len({r.key for each in self.changes if each.kind in kinds for r in each.results})
@@ -55,20 +55,26 @@ class Judgement:
         if self.excused:
             causes = counted(len(by_cause(self.excused)), "cause")
             return f"{line or 'NO NEW FAULTS'} (the baseline excuses {causes})"
-        return line or ("NO FAULTS IN THIS PART" if _without_a_pass(self.report) else "CONFORMS")
+        something_passed = self.report.results and not _without_a_pass(self.report)
+        return line or ("CONFORMS" if something_passed else "NO FAULTS IN THIS PART")
 
 
 def judge(report: Report, baseline: Baseline | None = None, strict: bool = False) -> Judgement:
-    gaps = list(_idle_families(report, baseline))
+    gaps = list(idle_families(report, baseline))
     notes: list[str] = []
     for (subject, lane), results in _without_a_pass(report).items():
         words = f"nothing passed for {subject} on {lane}"
         (gaps if _needs_a_pass(report, results) else notes).append(words)
-    if not any(result.cases or result.suite_error for result in report.results):
+    may_be_empty = _is_one_of_several_shards(report) and report.ops  # its laws lack those ops
+    if not (may_be_empty or any(r.cases or r.suite_error for r in report.results)):
         gaps, notes = ["no case ran"], []
     if baseline is None:
         return Judgement(report, [r for r in report.results if r.fails], gaps, notes)
     found = differences(report, baseline)
+    if found.unrun:
+        notes.append(
+            f"this run leaves out {found.unrun} of the baseline's {len(baseline.jobs)} law runs"
+        )
     return Judgement(
         report,
         found.new,
@@ -79,7 +85,7 @@ def judge(report: Report, baseline: Baseline | None = None, strict: bool = False
         excused=found.excused,
         worse=found.worse,
         changes=found.changes,
-        partial=found.partial,
+        partial=found.unrun > 0 or not report.all_ops,
     )
 
 
@@ -87,10 +93,12 @@ def _without_a_pass(report: Report) -> dict[tuple[str, str], list[Result]]:
     """The results of each subject and lane on which no case passed."""
     places = grouped(report.results, lambda r: (r.subject, r.device))
     return {
-        place: results
-        for place, results in places.items()
-        if not any(r.verdict == "pass" or "pass" in r.outcomes.values() for r in results)
+        place: results for place, results in places.items() if not any(map(has_a_pass, results))
     }
+
+
+def has_a_pass(result: Result) -> bool:
+    return result.verdict == "pass" or "pass" in result.outcomes.values()
 
 
 def _needs_a_pass(report: Report, results: list[Result]) -> bool:
@@ -109,7 +117,7 @@ def _is_one_of_several_shards(report: Report) -> bool:
     return report.shard is not None and report.shard.count > 1
 
 
-def _idle_families(report: Report, baseline: Baseline | None) -> Iterator[str]:
+def idle_families(report: Report, baseline: Baseline | None) -> Iterator[str]:
     if _is_one_of_several_shards(report) or not report.all_ops:  # it has only some of each family
         return
     empty_before = {job for job, law in baseline.jobs.items() if not law.ops} if baseline else set()

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from tensorlaws._core.result import Result
-from tensorlaws._report.model import Report
 
 
 def portable(results: Iterable[Result], adapters: Iterable[str]) -> list[Result]:
@@ -45,11 +44,6 @@ def portable(results: Iterable[Result], adapters: Iterable[str]) -> list[Result]
         )
         for result in results
     ]
-
-
-def without_machine_paths(report: Report, targets: Iterable[str]) -> Report:
-    adapters = {target.partition(".py:")[0] + ".py" for target in targets if ".py:" in target}
-    return replace(report, results=portable(report.results, adapters))
 
 
 def _relative(path: str) -> str:

@@ -1,6 +1,5 @@
 """The end of a command: judge the report, show it, and write the files that were asked for."""
 
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,6 +27,7 @@ class Publisher:
     inputs: Mapping[Path, str]  # the role of each file that must not be overwritten
     baseline_path: Path | None = None
     strict: bool = False
+    writes_scripts: bool = True
     baseline: Baseline | None = field(init=False)
 
     def __post_init__(self) -> None:
@@ -43,11 +43,12 @@ class Publisher:
     def _is_baseline(self, path: Path) -> bool:
         return self.baseline_path is not None and outputs.same_file(path, self.baseline_path)
 
-    def publish(self, _: Report, report: Report) -> int:
+    def publish(self, report: Report) -> int:
         """Returns the exit status."""
-        # A cause that is partly old gets the script of a new failure.
-        new = judge(report, self.baseline).failing
-        report = replace(report, results=scripts.attach(report.results, first=new))
+        if self.writes_scripts:
+            # A cause that is partly old gets the script of a new failure.
+            new = judge(report, self.baseline).failing
+            report = replace(report, results=scripts.attach(report.results, first=new))
         judgement = judge(report, self.baseline, self.strict)
         failures = []
         # Files come first, and each is tried: a run's results are dear, and stdout may be closed.
@@ -60,16 +61,14 @@ class Publisher:
             except OSError as error:
                 failures.append(f"{option} {path} could not be written: {error.strerror}")
         try:
-            scripts.write(report.results)
+            if self.writes_scripts:
+                scripts.write(report.results)
         except OSError as error:
             console.say(f"tensorlaws: no scripts in {scripts.FOLDER}: {error.strerror}")
         try:
-            print(text.describe(judgement), flush=True)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            console.silence(sys.stdout)
-            failures.append(f"the report could not be printed: {error.strerror}")
+            console.show(text.describe(judgement))
+        except UsageError as error:
+            failures.append(str(error))
         if failures:
             raise UsageError("; ".join(failures))
         return judgement.exit_status

@@ -53,7 +53,7 @@ def write(results: list[Result]) -> None:
             path.unlink(missing_ok=True)
 
 
-def write_for_test(results: list[Result]) -> list[Result]:
+def write_for_test(results: list[Result], first: Iterable[Result] = ()) -> list[Result]:
     """As ``attach`` and ``write``, for one of the tests of a pytest run.
 
     The scripts of the run's other tests stay, and a cause that has one already gets no second.
@@ -65,7 +65,7 @@ def write_for_test(results: list[Result]) -> list[Result]:
                 path.unlink()
             elif parts := _SIGNED.fullmatch(text):
                 of_this_run[parts["cause"]] = path.as_posix(), text
-    results = attach(results)
+    results = attach(results, first)
     _write([result for result in results if _cause_id(result) not in of_this_run])
     return [_with_script(result, of_this_run.get(_cause_id(result))) for result in results]
 

@@ -26,7 +26,7 @@ class Plan:
 
     def digest(self) -> str:
         """The same on any machine that deals out the same jobs."""
-        jobs = [(job.subject, job.law, job.lane) for job in self.jobs]
+        jobs = [(job.subject, job.law, job.lane, *job.ops) for job in self.jobs]
         return hashlib.sha256(ascii(jobs).encode()).hexdigest()[:12]
 
 

@@ -73,7 +73,7 @@ def _rerun(trial: Trial[Any], result: Result, reason: str) -> str:
     place, name = _targets.split(trial.target)
     place = Path(os.path.relpath(place)).as_posix() if place.endswith(".py") else place
     options = [f"{place}:{name}", "--law", result.law, "--device", trial.lane.name]
-    options += ["--seed", str(trial.seed), "--profile", trial.profile.name]
+    options += ["--seed", str(trial.seed), "--profile", trial.profile.name, "--no-scripts"]
     options += [f"--op={result.op}"] * (result.op is not None)
     return (
         f"# This script cannot stand alone: {ascii(reason)[1:-1]}.\n"

@@ -1,0 +1,66 @@
+"""A run of ``tensorlaws check``, from what was asked for to its report."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorlaws import _targets
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.result import Result
+from tensorlaws._core.trial import op_matches
+from tensorlaws._report import console, paths
+from tensorlaws._report.model import Report, Shard, tally
+from tensorlaws._run import rerun
+from tensorlaws._run.jobs import Job
+from tensorlaws._run.plan import plan
+from tensorlaws._run.session import run_jobs
+
+
+def check(
+    targets: Sequence[str],
+    asked: Report,
+    failures: Report | None,
+    shard: tuple[int, int] | None,
+    timeout: float | None,
+    workers: int,
+) -> Report:
+    """Fill in ``asked``, a report that has the run's settings and no results yet."""
+    whole = plan(targets, asked.lanes, asked.laws, asked.profile, asked.seed, timeout, asked.ops)
+    if failures:
+        whole = replace(whole, jobs=rerun.narrow(whole.jobs, failures))
+    jobs = whole.shard(*shard) if shard else whole.jobs
+    results = _run(jobs, workers)
+    report = replace(
+        asked,
+        results=paths.portable(results, _targets.files_of(job.target for job in jobs)),
+        shard=Shard(*shard, whole.digest()) if shard else None,
+        libraries=whole.libraries,
+    )
+    demand_ops(report)
+    if failures and not shard and (names := rerun.left_out(failures, report)):
+        console.say(f"tensorlaws: failed before, and not run now: {names}")
+    return report
+
+
+def _run(jobs: Sequence[Job], workers: int) -> list[Result]:
+    with console.progress(len(jobs)) as advance:
+
+        def tell(job: Job, results: list[Result]) -> None:
+            counts = ", ".join(f"{count} {verdict}" for verdict, count in tally(results).items())
+            broken = any(result.suite_error for result in results)
+            words = "an error in tensorlaws" if broken else counts or "no such op"
+            failed = broken or any(result.fails for result in results)
+            advance(f"{job.subject}  {job.law}  {job.lane}: {words}", failed)
+
+        return run_jobs(jobs, workers, tell)
+
+
+def demand_ops(report: Report) -> None:
+    """Only the laws know their ops, so a mistyped --op shows once all of them have been asked."""
+    if (report.shard and report.shard.count > 1) or report.suite_errors():
+        return
+    for glob in report.ops:
+        if not any(op_matches(result.op, [glob]) for result in report.results):
+            raise UsageError(
+                f"--op {glob!r} matches no op of this run: "
+                "ops are named as in the report, such as linear or copy_"
+            )
