@@ -59,6 +59,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("to run less").add_argument
     add("--law", action="append", default=[], metavar="GLOB", help="as for `check`")
     add("--op", action="append", default=[], metavar="GLOB", help="as for `check`")
+    add("--workload", action="append", default=[], metavar="GLOB", help="as for `bench`")
     add("-k", metavar="EXPRESSION", help="as for pytest")
     args = parser.parse_intermixed_args(argv)
     if unknown := [name for name in args.parts if name not in parts]:
@@ -106,15 +107,9 @@ def command_of(part: str, args: argparse.Namespace, probe: dict[str, Any]) -> li
             command += ["-n", str(min(args.workers, 4))]
         return command + (["-k", args.k] if args.k else [])
     if part == "bench":
-        return [
-            "-m",
-            "tensorlaws",
-            "bench",
-            *subjects["engine"],
-            *subjects["tensors"],
-            *lane,
-            *report,
-        ]
+        targets = subjects["engine"] + subjects["tensors"]
+        options = [f"--workload={glob}" for glob in args.workload]
+        return ["-m", "tensorlaws", "bench", *targets, *lane, *options, *report]
     if part == "ranks" and len(probe["machine"]["gpus"]) < 2:
         return "it needs two GPUs"
     targets = {
