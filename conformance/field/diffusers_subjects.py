@@ -1,4 +1,4 @@
-"""diffusers' group offloading, layer by layer. Its streams need CUDA or XPU, and are left off."""
+"""diffusers' group offloading, layer by layer. On an accelerator it prefetches on a stream."""
 
 from diffusers.hooks import apply_group_offloading
 
@@ -6,7 +6,8 @@ from tensorlaws import OffloadSubject
 
 
 def manage(module, device, budget):
-    apply_group_offloading(module, onload_device=device, offload_type="leaf_level")
+    streams = device.type != "cpu"
+    apply_group_offloading(module, device, offload_type="leaf_level", use_stream=streams)
     return module
 
 
