@@ -65,14 +65,16 @@ def test_the_workflows_commands_finish_on_sim(tmp_path):
 @pytest.mark.lanes("sim")
 def test_it_goes_on_past_a_part_that_hangs_and_keeps_earlier_parts(tmp_path):
     (tmp_path / "slow one.py").write_text("import time\ntime.sleep(600)\n")
-    options = ["--device=sim", "--minutes=0.01"]
-    done = gpu_run("targets", "ranks", "--target", "slow one.py", *options, cwd=tmp_path)
-    assert done.returncode == 1
-    assert gpu_run("ranks", *options, cwd=tmp_path).returncode == 1  # nothing ran
+    hanging = ["targets", "ranks", "--target", "slow one.py", "--minutes=0.01"]
+    assert gpu_run(*hanging, "--device=sim", cwd=tmp_path).returncode == 1
+    done = gpu_run("bench", "--workload=hooks.evicting.forward", "--device=sim", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert read(tmp_path / "gpu-results" / "bench.json")["machine"]["hardware"] == NO_GPU
     parts = read(tmp_path / "gpu-results" / "summary.json")["parts"]
     assert {name: part["outcome"] for name, part in parts.items()} == {
         "targets": "out of time",
         "ranks": "not run: it needs two GPUs",
+        "bench": "passed",
     }
 
 
