@@ -1,9 +1,9 @@
 """Reference components that behave as plain PyTorch does."""
 
-from tensorlaws_impl._engine._fetcher import ChunkFetcher
-from tensorlaws_impl._engine._offload import offload
-from tensorlaws_impl._engine._param import HookParam, fused_torch_functions
-from tensorlaws_impl._engine._store import BufferStore
+from tensorlaws_impl._engine.offload import offload
+from tensorlaws_impl._engine.residency.store import BufferStore
+from tensorlaws_impl._engine.tensors.fetcher import ChunkFetcher
+from tensorlaws_impl._engine.tensors.param import HookParam, fused_torch_functions
 from tensorlaws_impl._inference_parameter import CORE_PARAM, STR_TO_DTYPE, InferenceParameter
 from tensorlaws_impl._inputs import InputStorage, TensorMetadata
 from tensorlaws_impl._meta import MetaTensor, MetaTensorMode

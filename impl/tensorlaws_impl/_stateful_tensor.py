@@ -18,6 +18,8 @@ class TensorState(Enum):
     COMPUTE = 4
 
 
+_FREE, _HOLD = TensorState.FREE, TensorState.HOLD  # quicker to look up
+
 # Bytes are summed from the instances when asked for, so no counter can drift from the truth.
 _instances: "weakref.WeakSet[StatefulTensor]" = weakref.WeakSet()
 _instances_lock = threading.RLock()
@@ -66,7 +68,7 @@ class StatefulTensor:
 
     @property
     def state(self) -> TensorState:
-        return TensorState.FREE if self._payload is None else self._state
+        return _FREE if self._payload is None else self._state
 
     @property
     def payload(self) -> torch.Tensor | None:
@@ -100,8 +102,9 @@ class StatefulTensor:
 
     def trans_state(self, state: TensorState) -> None:
         """Change state. FREE drops the payload; only `reset_payload` leads out of FREE."""
-        _check_state(state)
-        if state is TensorState.FREE:
+        if type(state) is not TensorState:  # spares the engine a call for each op
+            _check_state(state)
+        if state is _FREE:
             self._payload = None
         elif self._payload is None:
             raise RuntimeError(f"state {state.name} needs a payload: call reset_payload() first")
@@ -123,7 +126,7 @@ class StatefulTensor:
     def reset_payload(self, tensor: torch.Tensor) -> None:
         """Take `tensor` itself as the payload, in state HOLD."""
         _check_tensor(tensor)
-        self._state = TensorState.HOLD
+        self._state = _HOLD
         self._payload = tensor
 
     def move_to(self, device: torch.device | str | int) -> None:

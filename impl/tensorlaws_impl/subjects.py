@@ -1,7 +1,9 @@
 """The reference components as subjects, adapted through their public names alone."""
 
+import os
 import weakref
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -98,6 +100,16 @@ def _optimizer(model: nn.Module, kind: Any, **options: Any) -> Any:
 
 
 offload = OffloadSubject(name="offload", manage=_manage, optimizer=_optimizer)
+
+
+def _manage_without_fast_paths(module: nn.Module, device: torch.device, budget: int) -> nn.Module:
+    with mock.patch.dict(os.environ, TENSORLAWS_FAST_PATHS="0"):
+        return _manage(module, device, budget)
+
+
+offload_general = OffloadSubject(
+    name="offload_general", manage=_manage_without_fast_paths, optimizer=_optimizer
+)
 
 sharded = OffloadSubject(
     name="sharded",

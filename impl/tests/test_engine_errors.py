@@ -122,8 +122,8 @@ def interrupted(work, at):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        is_finalizer = frame.f_code.co_name in ("__del__", "_note_departure")  # Python ignores it
-        if Path(frame.f_code.co_filename).parent.name != "_engine" or is_finalizer:
+        is_finalizer = frame.f_code.co_name in ("__del__", "_leave")  # Python ignores it
+        if "_engine" not in Path(frame.f_code.co_filename).parts or is_finalizer:
             return None
         # Python looks for no interrupt on the way into or out of a `with` or a `try`.
         if event == "line" and next(lines) >= at and not is_seam(frame):

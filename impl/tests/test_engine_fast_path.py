@@ -5,7 +5,7 @@ import torch
 from engine_models import ROOMY, WEIGHT, assert_same, assert_same_weights, loss, pair, rows, step
 from torch.utils.flop_counter import FlopCounterMode
 
-from tensorlaws_impl._engine import _dispatch
+from tensorlaws_impl._engine.tensors import dispatch
 
 pytestmark = pytest.mark.lanes("cpu", "sim", "cuda")
 
@@ -13,8 +13,8 @@ pytestmark = pytest.mark.lanes("cpu", "sim", "cuda")
 @pytest.fixture
 def general_ops(monkeypatch):
     """The ops that take the general path from now on."""
-    ops, compute = [], _dispatch._compute
-    monkeypatch.setattr(_dispatch, "_compute", lambda f, *rest: ops.append(f) or compute(f, *rest))
+    ops, compute = [], dispatch.compute
+    monkeypatch.setattr(dispatch, "compute", lambda f, *rest: ops.append(f) or compute(f, *rest))
     return ops
 
 

@@ -61,7 +61,7 @@ def test_remove_frees_everything(device, budget):
     model, _, handle = pair(device, budget)
     step(model, handle.optimizer(torch.optim.SGD, lr=0.1), device)
     handle.remove()
-    assert handle.stats.host_bytes == handle._fetcher.store.allocated_bytes == 0
+    assert handle.stats.host_bytes == handle._residency.store.allocated_bytes == 0
 
 
 def test_hooks_and_gradients_outlast_offload_and_remove(device):

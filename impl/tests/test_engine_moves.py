@@ -23,7 +23,7 @@ def moved(handle, work):
 
 
 def buffers(handle):
-    return {chunk.cache.data_ptr() for chunk in handle._fetcher._chunks} - {None}
+    return {chunk.cache.data_ptr() for chunk in handle._residency._chunks} - {None}
 
 
 @pytest.mark.parametrize("planned", [False, True])

@@ -180,3 +180,5 @@ _KEEPS_AUX: dict[Any, Callable[..., Any]] = {
     Tensor.copy_: _load,
     Tensor.module_load: _module_load,
 }
+# The casts and moves, whose results have copies of the aux tensors.
+COPIES = frozenset(func for func, keep in _KEEPS_AUX.items() if keep in (_copy, _move, _to))

@@ -20,14 +20,21 @@ TorchDispatchMode = torch_name("torch.utils._python_dispatch.TorchDispatchMode")
 after_backward = torch_name("torch.autograd.Variable._execution_engine.queue_callback")
 disabled_torch_function = torch_name("torch._C._disabled_torch_function_impl")
 graph_task_id = torch_name("torch._C._current_graph_task_id")
+is_autocast_on = torch_name("torch._C._is_any_autocast_enabled")
+is_wrapper = torch_name("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 make_subclass = torch_name("torch.Tensor._make_subclass")
 no_dispatch = torch_name("torch._C._DisableTorchDispatch")
 no_subclass_torch_function = torch_name("torch._C.DisableTorchFunctionSubclass")
+pop_saved_tensor_hooks = torch_name("torch._C._autograd._pop_saved_tensors_default_hooks")
+push_saved_tensor_hooks = torch_name("torch._C._autograd._push_saved_tensors_default_hooks")
 rebuild_on_device = torch_name("torch._utils._rebuild_device_tensor_from_cpu_tensor")
 rebuild_parameter = torch_name("torch._utils._rebuild_parameter_with_state")
 shares_storage = torch_name("torch._C._is_alias_of")
 tree_leaves = torch_name("torch.utils._pytree.tree_leaves")
 tree_map_only = torch_name("torch.utils._pytree.tree_map_only")
+flatten_rnn_weights = torch_name("torch._cudnn_rnn_flatten_weight")
+base_of = torch_name("torch.Tensor._base").__get__
+version_of = torch_name("torch.Tensor._version").__get__
 
 _Key = torch_name("torch._C.DispatchKey")
 _KeySet = torch_name("torch._C.DispatchKeySet")
@@ -45,6 +52,10 @@ _can_share_data = torch_name("torch.ops.aten._has_compatible_shallow_copy_type.d
 _set_conj = torch_name("torch._C._set_conj")
 _set_neg = torch_name("torch._C._set_neg")
 _swap_impl = torch_name("torch._C._swap_tensor_impl")
+_storage_use_count = torch_name("torch._C._storage_Use_Count")
+saved_tensor_hooks_are_allowed = torch_name("torch._C._autograd._saved_tensors_hooks_is_enabled")
+_cudnn_is_on = torch_name("torch._C._get_cudnn_enabled")
+_set_cudnn = torch_name("torch._C._set_cudnn_enabled")
 _frames = torch_name("torch._C._dynamo.eval_frame")
 torch_name("torch.autograd.forward_ad._current_level")
 
@@ -78,11 +89,45 @@ def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
     _set_neg(tensor, neg)
 
 
+def is_transformed() -> bool:
+    """Whether tensors may be stand-ins of a tracer, a dispatch mode or a transform such as vmap."""
+    return bool(_dispatch_modes() or _transforms_active() or is_tracing())
+
+
 def is_plain_eager() -> bool:
     """Whether nothing watches or transforms ops: no mode, hook, tracer, vmap or forward AD."""
     return forward_ad._current_level < 0 and not (
         _dispatch_modes() or _transforms_active() or is_tracing() or _saved_tensor_hooks(True)
     )
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _saved_tensor_hooks(True) is not None
+
+
+def is_inside_autocast() -> bool:
+    """Whether a `with torch.autocast` is open. Below autograd, autocast itself reads as off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def storage_references(storage: torch.UntypedStorage) -> int:
+    return _storage_use_count(storage._cdata)
+
+
+def without_cudnn(work: Callable[[], Any]) -> Any:
+    """`torch.backends.cudnn.flags` would also reset all other flags of cuDNN."""
+    was_on = _cudnn_is_on()
+    try:
+        _set_cudnn(False)
+        return work()
+    finally:
+        _set_cudnn(was_on)
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own parameters and buffers: the live tables, with None for a missing one."""
+    return module._parameters, module._buffers
 
 
 def lazy_bits_honoured() -> contextlib.AbstractContextManager[None]:
@@ -127,32 +172,49 @@ def called_by_parameter() -> bool:
     return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
 
 
-def become(tensor: Tensor, other: Tensor) -> None:
-    """Give `tensor` the class and contents of `other`. It keeps its identity and its own hooks.
+def becoming(tensor: Tensor, other: Tensor) -> Callable[[], None]:
+    """A function that gives `tensor` the class and contents of `other`, and can be run twice.
 
-    `torch.utils.swap_tensors` refuses a tensor that a weak reference or an old graph knows of,
-    as the weights of every RNN and of every model that has just run are.
+    The tensor keeps its identity and its own hooks. `torch.utils.swap_tensors` refuses a tensor
+    that a weak reference or an old graph knows of, as the weights of every RNN and of every model
+    that has just run are.
     """
     with no_subclass_torch_function():
         hooks = tensor._backward_hooks
         late_hooks: Any = tensor._post_accumulate_grad_hooks  # an OrderedDict
-        tensor.__class__, other.__class__ = other.__class__, tensor.__class__
-        tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
-        _swap_impl(tensor, other)
-        if hooks:
-            tensor._backward_hooks = hooks
-        if late_hooks:
-            # Into the old table, which the handles of its hooks refer to, and ahead of those.
-            for key, hook in (tensor._post_accumulate_grad_hooks or {}).items():
-                late_hooks[key] = hook
-                late_hooks.move_to_end(key, last=False)
-            tensor._post_accumulate_grad_hooks = late_hooks
-        if other.requires_grad:
-            other._backward_hooks = {0: _refuse_old_graph}
+        new_late_hooks = dict(other._post_accumulate_grad_hooks or {})
+        classes, attributes = (type(other), type(tensor)), (vars(other), vars(tensor))
+        contents = other._cdata
+
+    def become() -> None:
+        with no_subclass_torch_function():
+            tensor.__class__, other.__class__ = classes
+            tensor.__dict__, other.__dict__ = attributes
+            if tensor._cdata != contents:
+                _swap_impl(tensor, other)
+            if hooks:
+                tensor._backward_hooks = hooks
+            if late_hooks:
+                # Into the old table, which the handles of its hooks refer to, and ahead of those.
+                for key, hook in new_late_hooks.items():
+                    late_hooks[key] = hook
+                    late_hooks.move_to_end(key, last=False)
+                tensor._post_accumulate_grad_hooks = late_hooks
+            if other.requires_grad:
+                other._backward_hooks = {0: _refuse_old_graph}
+
+    return become
 
 
 def _refuse_old_graph(grad: Tensor) -> None:
     raise RuntimeError("this graph was built before offload() or remove(): run the forward again")
+
+
+def has_late_hook(tensor: Tensor, hook: Callable[..., Any]) -> bool:
+    """Whether `register_post_accumulate_grad_hook(hook)` was called."""
+    with no_subclass_torch_function():
+        hooks: Any = tensor._post_accumulate_grad_hooks or {}
+    return hook in hooks.values()
 
 
 def drop_late_hook(tensor: Tensor, hook: Callable[..., Any]) -> None:
@@ -165,10 +227,6 @@ def drop_late_hook(tensor: Tensor, hook: Callable[..., Any]) -> None:
 def step_without_hooks(kind: Any) -> Callable[..., Any]:
     """Torch wraps each class's `step` in the step hooks, so a subclass would run them twice."""
     return kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
-
-
-def collectives_so_far(group: Any) -> int:
-    return group._get_sequence_number_for_group()
 
 
 def all_gather(whole: Tensor, part: Tensor, group: Any) -> None:

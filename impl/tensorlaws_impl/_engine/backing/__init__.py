@@ -1,0 +1,1 @@
+"""Where the bytes of a chunk rest while they are off the device."""

@@ -1,0 +1,1 @@
+"""Takes the tensors of a model into chunks, and gives them back."""

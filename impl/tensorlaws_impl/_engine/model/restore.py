@@ -1,0 +1,57 @@
+"""Makes offloaded tensors plain again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorlaws_impl._engine.layout import HOST, Layout
+from tensorlaws_impl._engine.model.classes import members_of, plain_class
+from tensorlaws_impl._engine.model.swap import swap_in
+from tensorlaws_impl._engine.tensors.gradients import keep_gradient
+from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
+from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in, rewrap
+from tensorlaws_impl._private.engine import drop_late_hook, is_wrapper, make_subclass
+
+Storages = dict[Any, torch.UntypedStorage]
+
+
+def restore(tensor: Tensor, home: torch.device, storages: Storages) -> None:
+    """In place. Tensors of one segment that are restored with the same `storages` stay aliases."""
+    plain = plain_copy(tensor, home, storages)
+    grad = tensor.grad if tensor.is_leaf else None
+    grad = None if grad is None else plain_copy(grad, home, storages)
+    drop_late_hook(tensor, keep_gradient)
+    swap_in(tensor, plain, grad)
+
+
+def plain_copy(tensor: Tensor, home: torch.device, storages: Storages) -> Tensor:
+    """A copy that owes the engine nothing."""
+    members = {name: plain_copy(each, home, storages) for name, each in members_of(tensor).items()}
+    if is_wrapper(tensor):
+        made = rewrap(tensor, members, home).requires_grad_(tensor.requires_grad)
+        made.__dict__ = vars(tensor) | vars(made)
+        return made
+    if not isinstance(tensor, ChunkTensor):
+        return tensor.to(home)
+    # Keyed by place, since a reference to the segment would keep its chunk alive.
+    segment = tensor._segment
+    key = (segment.chunk, segment.start) if segment.chunk else segment
+    if key not in storages:
+        storages[key] = segment.copy_to(home)
+    plain = Layout.of(tensor).over(storages[key])
+    made = make_subclass(plain_class(tensor), plain, tensor.requires_grad)
+    vars(made).update(tensor._attributes(), **members)
+    return made
+
+
+def is_elsewhere_in_part(tensor: Tensor) -> bool:
+    return not all(each._has_all_bytes() for each in chunk_tensors_in(tensor))
+
+
+def gather_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Put whole copies on the host in a state dict, so that one rank alone can read or write it."""
+    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+        value = state.get(prefix + name)
+        if isinstance(value, Tensor) and value is not param and chunk_tensors_in(value):
+            state[prefix + name] = plain_copy(value, HOST, {})

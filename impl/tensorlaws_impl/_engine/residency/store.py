@@ -1,0 +1,53 @@
+"""The pool of device buffers."""
+
+from collections.abc import Iterable
+
+import torch
+
+from tensorlaws_impl._engine.sizes import parse_size
+
+
+class BufferStore:
+    """Lends flat byte buffers on `device`. Lent and idle ones together never exceed `budget`."""
+
+    def __init__(self, device: torch.device | str | int, budget: int | str) -> None:
+        self.budget = parse_size(budget, "budget")
+        if torch.device(device).type == "meta":
+            raise ValueError("cannot offload to the meta device, which holds no data")
+        # An empty tensor shows that the device exists, and gives it the index that it lacked.
+        self.device = torch.empty(0, device=device).device
+        self.allocated_bytes = 0
+        self._idle: list[torch.Tensor] = []
+
+    def take(self, nbytes: int, usual: int = 0) -> torch.Tensor | None:
+        """A buffer of at least `nbytes`, or None if too many are lent out.
+
+        An idle buffer serves if it is at most twice as large as needed, or of the `usual` size.
+        """
+        has_room = self.allocated_bytes + nbytes <= self.budget
+        if not self._idle:
+            if not has_room:
+                return None
+        elif self._idle[-1].nbytes == nbytes:
+            return self._idle.pop()
+        sizes = [buffer.nbytes for buffer in self._idle]
+        limit = nbytes if has_room else max(2 * nbytes, usual)
+        if fitting := [size for size in sizes if nbytes <= size <= limit]:
+            return self._idle.pop(sizes.index(min(fitting)))
+        if self.allocated_bytes - sum(sizes) + nbytes > self.budget:
+            return None
+        while self.allocated_bytes + nbytes > self.budget:
+            self.allocated_bytes -= self._idle.pop().nbytes
+        # The buffer outlives any inference mode that it is first needed in.
+        with torch.inference_mode(False):
+            buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        self.allocated_bytes += nbytes
+        return buffer
+
+    def give_back(self, buffer: torch.Tensor) -> None:
+        self._idle.append(buffer)
+
+    def keep_only(self, lent: Iterable[torch.Tensor]) -> None:
+        """Free the idle buffers, and count `lent` as all that is lent out."""
+        self._idle = []
+        self.allocated_bytes = sum(buffer.nbytes for buffer in lent)

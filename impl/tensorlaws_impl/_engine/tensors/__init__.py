@@ -1,0 +1,1 @@
+"""Tensors whose bytes are in chunks, and how ops run on them."""

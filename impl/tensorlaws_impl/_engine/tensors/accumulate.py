@@ -1,0 +1,38 @@
+"""Adds to a gradient that is in a chunk, as autograd does in every backward pass but the first."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tensorlaws_impl._engine.layout import Layout
+from tensorlaws_impl._engine.tensors.base import SegmentTensor
+from tensorlaws_impl._private.engine import graph_task_id
+
+
+def add_to_gradient(target: Any, more: Any) -> bool:
+    """Do `target.add_(more)` if it is such an addition, and tell whether it was.
+
+    Each rank may add its own values, which is what sets this apart from any other write.
+    """
+    if type(more) is not Tensor or not isinstance(target, SegmentTensor):
+        return False
+    segment = target._segment
+    chunk, residency = segment.chunk, segment.residency
+    if chunk is None or residency is None or chunk.gradient_dtype is None:
+        return False
+    if chunk.nbytes > residency.store.budget:
+        return False
+    if graph_task_id() == -1 and not chunk.backing.needs_reduce:
+        return False  # the general path may do it on the host
+    layout = Layout.of(target)
+    if layout.conj or layout.neg:
+        return False
+    with residency.lock:
+        try:
+            residency.fetch_to_add(chunk)
+            segment.on_device(layout).add_(more.resolve_conj().resolve_neg())
+            residency.release((chunk,))
+        except BaseException:
+            residency.recover()
+            raise
+    return True

@@ -1,0 +1,111 @@
+"""Moves each gradient into a chunk as soon as autograd has made it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlaws_impl._engine.layout import Layout
+from tensorlaws_impl._engine.residency.chunk import Chunk
+from tensorlaws_impl._engine.residency.residency import HOLD_AFTER_BWD, Residency
+from tensorlaws_impl._engine.tensors.base import holds_own_data
+from tensorlaws_impl._engine.tensors.segment import Segment
+from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
+from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
+from tensorlaws_impl._private.engine import has_late_hook, never_compile, no_subclass_torch_function
+
+
+def watch_gradient(param: Tensor) -> None:
+    """`param` is a HookParam, or a wrapper of ChunkTensors. A frozen one may thaw."""
+    if _segment_of(param).chunk is None or has_late_hook(param, keep_gradient):
+        return
+    with no_subclass_torch_function():
+        if (param.is_floating_point() or param.is_complex()) and not param.is_inference():
+            requires_grad = param.requires_grad
+            try:
+                param.requires_grad = True
+                param.register_post_accumulate_grad_hook(keep_gradient)
+                param.requires_grad = requires_grad
+            except BaseException:
+                param.requires_grad = requires_grad
+                raise
+
+
+def gradient_chunk(
+    residency: Residency, chunk: Chunk, weights: torch.dtype, dtype: torch.dtype
+) -> Chunk:
+    """Where the gradients of `chunk` go. They lie as its weights do, scaled to their dtype."""
+    if (weights, dtype) not in chunk.gradients:
+        backing = chunk.backing.for_gradients(chunk.nbytes * dtype.itemsize // weights.itemsize)
+        gradients = residency.add(f"the gradients of {chunk.name}", backing)
+        gradients.gradient_dtype = dtype
+        chunk.gradients[weights, dtype] = gradients
+    return chunk.gradients[weights, dtype]
+
+
+@never_compile
+def keep_gradient(param: Any) -> None:
+    resident = param.__dict__.get("_resident")
+    if resident is not None and resident[0].trains:
+        return resident[0].note_gradients()
+    segment = param.__dict__.get("_segment") or _segment_of(param)
+    residency, chunk = segment.residency, segment.chunk
+    if residency is None or chunk is None:
+        return
+    with no_subclass_torch_function():
+        grad = param.grad
+        if grad is None:
+            return
+        if not isinstance(grad, ChunkTensor):  # later passes add to the ChunkTensor in place
+            grad = param.grad = _stored(residency, chunk, param, grad)
+    gradients = grad._segment.chunk if isinstance(grad, ChunkTensor) else None
+    is_in_chunk = gradients is not None and gradients.gradient_dtype is not None
+    chunk.backing.after_gradient(is_in_chunk, residency.reduce_all)
+    if gradients is not None:
+        gradients.arrivals += 1
+        if gradients.arrivals >= len(chunk.segments):
+            gradients.arrivals = 0
+            residency.locked(functools.partial(residency.release, (gradients,), HOLD_AFTER_BWD))
+
+
+def _segment_of(param: Any) -> Segment:
+    return next((each._segment for each in chunk_tensors_in(param)), Segment())
+
+
+def _stored(residency: Residency, chunk: Chunk, param: Tensor, grad: Tensor) -> Tensor:
+    if grad.is_sparse and chunk.backing.needs_reduce:
+        grad = grad.to_dense()
+    if grad.requires_grad or grad.layout != torch.strided or not holds_own_data(grad):
+        return grad  # a chunk can keep neither a history nor another format
+    layout = Layout.of(param)
+    if not isinstance(param, ChunkTensor) or param.nbytes > param._segment.nbytes:
+        own = grad.clone()
+        return ChunkTensor._over(Segment().adopt(residency, own.untyped_storage()), Layout.of(own))
+
+    gradients = gradient_chunk(residency, chunk, layout.dtype, grad.dtype)
+    start = param._segment.start * grad.itemsize // layout.dtype.itemsize
+    layout = _gradient_layout(layout, grad.dtype)
+    if (reference := gradients.segments.get(start)) and (earlier := reference()):
+        earlier.adopt(residency, earlier.read())  # someone has kept the last gradient
+    if not gradients.segments:
+        gradients.arrivals = 0
+    segment = Segment()
+
+    def store() -> None:
+        if gradients.nbytes > residency.store.budget and gradients.backing.has_all_bytes():
+            storage = segment.place(residency, gradients, start, grad.nbytes).on_host(to_write=True)
+            assert storage is not None
+            layout.over(storage).copy_(grad)
+        else:
+            residency.fetch_to_add(gradients)
+            segment.place(residency, gradients, start, grad.nbytes).on_device(layout).copy_(grad)
+            residency.release((gradients,))
+
+    residency.locked(store)
+    return ChunkTensor._over(segment, layout)
+
+
+@functools.lru_cache(maxsize=4096)
+def _gradient_layout(param: Layout, dtype: torch.dtype) -> Layout:
+    return param.packed()._replace(dtype=dtype)

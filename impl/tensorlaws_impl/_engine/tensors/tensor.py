@@ -1,0 +1,139 @@
+"""ChunkTensor: a tensor whose bytes are in a segment, wherever that is at the moment."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tensorlaws_impl._engine.layout import Layout
+from tensorlaws_impl._engine.tensors import accumulate, dispatch
+from tensorlaws_impl._engine.tensors.base import DATA, SegmentTensor
+from tensorlaws_impl._engine.tensors.fetcher import with_fetched
+from tensorlaws_impl._engine.tensors.segment import Segment
+from tensorlaws_impl._private import engine as private
+from tensorlaws_impl._private.engine import never_compile, no_subclass_torch_function
+
+_Self = TypeVar("_Self", bound="ChunkTensor")
+
+_ADD_IN_PLACE = torch.ops.aten.add_.Tensor
+_OWN_ATTRIBUTES = ("_segment", "_owner", "_home", "_resident", "_shortcut")
+
+
+class ChunkTensor(SegmentTensor):
+    """A parameter, buffer or gradient that the engine moves, or a view of one."""
+
+    __torch_function__ = private.disabled_torch_function
+
+    @classmethod
+    @never_compile
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is _ADD_IN_PLACE and not kwargs and accumulate.add_to_gradient(*args):
+            return args[0]
+        with no_subclass_torch_function():
+            return dispatch.run(func, args, kwargs or {})
+
+    @staticmethod
+    def _view_class() -> "type[ChunkTensor]":
+        return ChunkTensor
+
+    @property
+    def data(self) -> Tensor:
+        return DATA.__get__(self)
+
+    @data.setter
+    @never_compile
+    def data(self, source: Tensor) -> None:
+        if not isinstance(source, Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
+        with no_subclass_torch_function():
+            self._assign(source)
+
+    # What torch would do by reading memory, with no op.
+
+    def _at_rest(self) -> Tensor:
+        """A plain tensor over the current values, on the host if they are in a chunk."""
+        with no_subclass_torch_function():
+            if self._segment.residency is None:  # a default fetcher may have put the values away
+                return with_fetched([self], lambda: Layout.of(self).over(self._segment.read()))
+            return Layout.of(self).over(self._segment.read())
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """The host's copy, to read or to compare. Sharded tensors have none."""
+        return self._segment.read() if self._has_all_bytes() else super().untyped_storage()
+
+    def _has_all_bytes(self) -> bool:
+        chunk = self._segment.chunk
+        return chunk is None or chunk.backing.has_all_bytes()
+
+    def data_ptr(self) -> int:
+        offset = int(self.storage_offset()) * self.element_size()
+        return self.untyped_storage().data_ptr() + offset if self.numel() else 0
+
+    @never_compile
+    def tolist(self) -> Any:
+        return self._at_rest().tolist()
+
+    @never_compile
+    def numpy(self, *, force: bool = False) -> Any:
+        if not force and not self.is_cpu:
+            raise TypeError(f"can't convert a {self.device} tensor to numpy: call cpu() first")
+        plain = self._at_rest().requires_grad_(self.requires_grad)
+        if self._segment.residency is None:
+            return plain.numpy(force=force)
+        array = plain.numpy(force=force).copy()
+        array.flags.writeable = False  # a write would be lost
+        return array
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._segment.residency is not None:
+            raise BufferError("an offloaded tensor has no lasting address: export a clone() of it")
+        return super().__dlpack__(*args, **kwargs)
+
+    def share_memory_(self) -> "ChunkTensor":
+        if self._segment.residency is not None:
+            raise NotImplementedError("an offloaded tensor cannot be shared between processes")
+        return super().share_memory_()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if not self._has_all_bytes():  # one rank alone may print it
+            return f"tensor(<sharded>, size={tuple(self.shape)}, dtype={self.dtype})"
+        plain = self._at_rest()
+        text = repr(plain.requires_grad_(self.requires_grad))
+        return text if plain.device == self.device else f"{text[:-1]}, device='{self.device}')"
+
+    # Copies.
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+
+    def __copy__(self: _Self) -> _Self:
+        made = self._over(self._segment, Layout.of(self))
+        made.requires_grad_(self.requires_grad)
+        vars(made).update(self._attributes())
+        return made
+
+    @never_compile
+    def __deepcopy__(self: _Self, memo: dict[Any, Any]) -> _Self:
+        """The copy is offloaded too, under the same budget."""
+        if not self.is_leaf:
+            raise RuntimeError("Only graph leaves support the deepcopy protocol: detach() it first")
+        storage, segment = self._at_rest().untyped_storage(), self._segment
+        if segment not in memo:
+            residency = segment.residency
+            memo[segment] = (
+                Segment().adopt(residency, storage) if residency else Segment.over(storage.clone())
+            )
+        made = memo[id(self)] = self._over(memo[segment], Layout.of(self))
+        made.requires_grad_(self.requires_grad)
+        if not isinstance(self, torch.nn.Parameter):
+            made.grad = copy.deepcopy(self.grad, memo)
+        vars(made).update(copy.deepcopy(self._attributes(), memo))
+        return made
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved straight from the host. It loads as a plain tensor, without this package."""
+        plain = self._at_rest()
+        if plain.device == self.device:
+            return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return private.rebuild_on_device, (plain, self.dtype, str(self.device), self.requires_grad)
