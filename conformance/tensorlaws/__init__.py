@@ -1,7 +1,7 @@
 """Laws for PyTorch tensor subclasses, input recorders and offload engines."""
 
+from tensorlaws._kinds.offload.subject import OffloadSubject
 from tensorlaws._run.parametrize import parametrize_with_laws
-from tensorlaws._subjects.offload import OffloadSubject
 from tensorlaws._subjects.recorder import RecorderSubject
 from tensorlaws._subjects.state import StateSubject
 from tensorlaws._subjects.tensor import TensorSubject

@@ -1,19 +1,23 @@
 """The offload laws raise no false alarm, and their adapter rejects what it cannot use."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
 import torch
-from tensorlaws._run.search import attempt
 
 from mutants.offload_mutants import streaming
 from offload_control import on_device
 from tensorlaws import OffloadSubject
+from tensorlaws._core.case import Case
 from tensorlaws._core.errors import UsageError
+from tensorlaws._core.judge import judge
+from tensorlaws._core.lane import Lane, Shortage, open_lane
+from tensorlaws._core.law import all_laws
 from tensorlaws._core.profile import PROFILES
-from tensorlaws._law import Trial, all_laws
-from tensorlaws._offload.program import Program
-from tensorlaws._offload.values import difference, snapshot
+from tensorlaws._core.trial import Trial
+from tensorlaws._kinds.offload.models import Layer
+from tensorlaws._kinds.offload.side import Engine
 from tensorlaws._run.jobs import Job
 from tensorlaws._run.supervisor import supervisor
 
@@ -39,8 +43,26 @@ def shifted(module, device, budget):
     return module
 
 
+def refusing(module, device, budget):
+    def refuse(*_):
+        raise NotImplementedError("no forward pass")
+
+    module.register_forward_pre_hook(refuse)
+    return module.to(device)
+
+
+def blocking(module, device, budget):
+    """Waits for the device before each layer, as an engine does whose copies block."""
+    for layer in module.to(device).modules():
+        layer.register_forward_pre_hook(lambda *_: torch.get_device_module(device).synchronize())
+    return module
+
+
 SUBJECTS = [
     streaming("sound"),
+    OffloadSubject(name="refuses", manage=refusing, ranks=[1, 2]),
+    OffloadSubject(name="refuses_alone", manage=refusing),
+    OffloadSubject(name="blocks", manage=blocking),
     OffloadSubject(name="sulks", manage=sulks_after_errors),
     OffloadSubject(
         name="recovers", manage=sulks_after_errors, recover=lambda m: setattr(m, "running", False)
@@ -78,6 +100,38 @@ def test_the_engine_that_the_mutants_break_is_sound(law, device):
     assert {result.verdict for result in run("sound", law, device.type)} == {"pass", "unsupported"}
 
 
+@pytest.mark.lanes("cpu", "sim")
+def test_an_engine_that_refuses_every_call_passes_nothing(device):
+    on_cpu = device.type == "cpu"
+    name = "refuses" if on_cpu else "refuses_alone"
+    [subject] = [subject for subject in SUBJECTS if subject.name == name]
+    for law in all_laws().values():
+        if law.applies(subject, device.type) and (on_cpu or "cpu" not in law.lanes):
+            # Each refusal on ranks costs new processes, so a few ops stand for the others.
+            ops = ("Linear/2", "own_*/2", "weights/2", "2_to_1") * law.id.startswith("ranks.")
+            results = run(name, law.id, device.type, ops=ops)
+            assert [r for r in results if r.verdict not in ("unsupported", "not_exercised")] == []
+
+
+@pytest.mark.lanes("sim", "cuda")
+def test_a_race_that_cannot_be_provoked_is_no_pass(device):
+    [result] = run("blocks", "offload.races", device.type, ops=("steady_inference",))
+    assert result.verdict == "not_exercised"
+    assert result.message == "the host always waited for the device, so nothing raced"
+
+
+@pytest.mark.lanes("sim")
+def test_a_lack_of_memory_that_did_not_come_is_no_pass(device, monkeypatch):
+    monkeypatch.setattr(Lane, "failing_allocation", lambda *_: contextlib.nullcontext(Shortage()))
+    ops = ["out_of_memory*"]
+    trial = Trial(on_device, "", Engine, open_lane("sim"), PROFILES["quick"], 0, ops)
+    with torch.random.fork_rng():
+        found = [judge(trial, case) for case in all_laws()["offload.recovery"].cases(trial)]
+    assert [(f.verdict, f.finding.message) for f in found] == [
+        ("not_exercised", "no allocation failed")
+    ] * 2
+
+
 def test_recover_is_called_after_a_caught_error():
     assert run("sulks", "offload.recovery", ops=("bad_input",))[0].verdict == "crash"
     assert run("recovers", "offload.recovery", ops=("bad_input",))[0].verdict == "pass"
@@ -104,11 +158,15 @@ def test_only_rounding_that_a_drawn_model_magnifies_is_excused(change, magnified
         return module
 
     subject = OffloadSubject(name="engine", manage=manage)
-    trial = Trial(subject, "", "cpu", torch.device("cpu"), PROFILES["quick"], seed=0)
-    layer = "Layer(lambda self, x: (x * 500).sin())" if magnified else "nn.Identity()"
-    program = Program(f"see(infer(manage({layer})))")
+
+    def program(subject):
+        layer = Layer(lambda self, x: (x * 500).sin() if magnified else x)
+        yield subject.infer(subject.manage(layer))
+
+    trial = Trial(subject, "", Engine, open_lane("cpu"), PROFILES["quick"], seed=0)
     with torch.random.fork_rng():
-        assert attempt(all_laws()["offload.schedules"], trial, program).verdict == verdict
+        [case] = trial.drawn(lambda choices: Case(program=program), 1)
+        assert judge(trial, case).verdict == verdict
 
 
 def test_a_waiver_covers_only_the_cases_that_need_it():
@@ -141,22 +199,3 @@ def test_an_adapter_that_returns_the_wrong_thing_is_wrong_usage(name, problem):
 def test_bad_options_are_rejected(options, problem):
     with pytest.raises(UsageError, match=problem):
         OffloadSubject(**{"name": "engine", "manage": keep, **options})
-
-
-@pytest.mark.parametrize(
-    ("got", "right", "text"),
-    [
-        (torch.tensor([1.0, 2.00001]), torch.tensor([1.0, 2.0]), "None"),
-        (torch.tensor([1.0, 2.001]), torch.tensor([1.0, 2.0]), "2.001 at [1]"),
-        (torch.tensor([torch.nan, 2.0]), torch.tensor([1.0, 2.0]), "nan at [0]"),
-        (torch.tensor([1.0, 5.0]), torch.tensor([torch.inf, 5.0]), "1 at [0]"),
-        (torch.tensor([10**6 + 1]), torch.tensor([10**6]), "1000001 at [0]"),
-        (torch.ones(2).double(), torch.ones(2), "a torch.float64 tensor of shape (2,)"),
-        (torch.ones(2, device="meta"), torch.ones(2), "a meta tensor, with no data"),
-        ({"w": torch.zeros(2)}, {"w": None}, "a torch.float32 tensor of shape (2,) at ['w']"),
-        ({}, {"w": None}, "no entry at ['w']"),
-        ([1], [1, 2], "a sequence of 1"),
-    ],
-)
-def test_what_counts_as_a_difference(got, right, text):
-    assert str(difference(snapshot(got), snapshot(right), None)) == text

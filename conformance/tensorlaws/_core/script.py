@@ -284,7 +284,9 @@ class _Writer:
             came = form.replace("values({})", "{}").format("got")
         if found.aspect == "values" or found.rtol:
             bounds = f"rtol={found.rtol:.2g}, atol={found.atol:.2g}, equal_nan=True"
-            bounds += ", check_device=False, check_dtype=False" * found.in_own_run
+            # Devices are an aspect of their own, and ``values`` may give a copy on the host.
+            bounds += ", check_device=False" * (found.in_own_run or self.trial.lane.name != "cpu")
+            bounds += ", check_dtype=False" * found.in_own_run
             lines.append(f"torch.testing.assert_close({came}, {right}, {bounds})")
         elif len(came) > 30:
             lines += [f"got = {came}", f"want = {right}", "assert got == want, (got, want)"]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tensorlaws._bench.workload import Build, Job, Workload
 from tensorlaws._bench.workloads import models
 from tensorlaws._core.compare import Comparison, record
-from tensorlaws._subjects.offload import OffloadSubject
+from tensorlaws._kinds.offload.subject import OffloadSubject
 
 MIB = 2**20
 STACK_LAYERS = 20

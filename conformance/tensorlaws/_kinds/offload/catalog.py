@@ -1,5 +1,47 @@
 """Layers and expressions, as source text. Each fits a quarter of the budget, or not much more."""
 
+import ast
+from dataclasses import dataclass
+
+import torch
+from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
+
+from tensorlaws._core.case import NAMES, Fragment
+from tensorlaws._core.listing import Renamer
+from tensorlaws._kinds.offload import helpers, models
+
+
+class WithModels(Fragment):
+    """Source that may use the names of ``models`` and ``helpers``."""
+
+    names = {  # noqa: RUF012
+        **NAMES,
+        **{k: v for m in (models, helpers) for k, v in vars(m).items() if k[0] != "_"},
+        "nn": torch.nn,
+        "checkpoint": checkpoint,
+        "parametrizations": parametrizations,
+        "prune": prune,
+    }
+    defaults = ()
+
+
+@dataclass(frozen=True)
+class Expression(WithModels):
+    """An entry of this catalog. A program gets it as a function, and a script has it in place."""
+
+    text: str
+    variables: tuple[str, ...] = ()
+
+    @property
+    def source(self) -> str:
+        return self.text
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return self.variables
+
+
 # Expressions in a 32 by 32 parameter ``p`` and rows ``x``, which give rows again.
 EXPRESSIONS = {
     "matmul": "x @ p",
@@ -31,13 +73,14 @@ EXPRESSIONS = {
     "custom_function": "Matmul.apply(x, p)",
     "custom_function_of_view": "Matmul.apply(x, p.T)",
     "custom_function_attribute": "StashingMatmul.apply(x, p)",
-    "custom_op": "x + torch.ops.tensorlaws.scale(x.detach(), p.detach()[0], False)",
+    "custom_op": "x + scale(x.detach(), p.detach()[0])",
 }
 
 
 def using(expression: str) -> str:
     """A layer whose forward is the expression."""
-    return f"Layer(lambda self, x: (lambda p: {expression})(self.p), p=weight(32, 32))"
+    on_self = Renamer({"p": ast.parse("self.p", mode="eval").body}).visit(ast.parse(expression))
+    return f"Layer(lambda self, x: {ast.unparse(on_self)}, p=weight(32, 32))"
 
 
 def _calling(expression: str, layer: str) -> str:
@@ -51,13 +94,15 @@ def _recurrent(layer: str) -> str:
 def _passing(made: str, used: str) -> str:
     """Two layers: the first makes ``y`` of its Linear's result ``x``, and the second uses it."""
     return (
-        f"Layer(lambda self, x: (lambda x: {made})(self.inner(x)), inner=linear()), "
-        f"Layer(lambda self, y: self.inner({used}), inner=linear())"
+        f"nn.Sequential(Layer(lambda self, x: (lambda x: {made})(self.inner(x)), inner=linear()), "
+        f"Layer(lambda self, y: self.inner({used}), inner=linear()))"
     )
 
 
 _SEQUENCE = "x.view(-1, 4, 8)"
-_TRANSFORMER = '8, 2, 16, dropout=0.0, activation="gelu", batch_first=True'
+# Not GELU. In eval mode a plain encoder layer takes a fused path, where on CUDA it is approximated
+# by tanh. Hooks or subclasses turn that path off, so a sound engine would differ from plain torch.
+_TRANSFORMER = "8, 2, 16, dropout=0.0, activation=F.silu, batch_first=True"
 
 # Each row of the output depends on its own row of the input alone, so ranks can share a batch.
 ROW_BY_ROW = {
@@ -131,6 +176,9 @@ SMOOTH = {
 
 LAYERS = {
     **SMOOTH,
+    "TransformerEncoderLayer_fused": (
+        "shaped(nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True), 4, 8)"
+    ),
     "PReLU": "nn.PReLU(32)",
     "Embedding_max_norm": _calling(
         "x + self.inner(tokens(x)).flatten(1)", "nn.Embedding(8, 8, max_norm=1.0)"

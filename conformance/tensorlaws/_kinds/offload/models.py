@@ -102,3 +102,17 @@ class StashingMatmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
         return grads[0] @ ctx.w.T, ctx.x.T @ grads[0]
+
+
+def scale(x: Tensor, factor: Tensor, interrupt: bool = False) -> Tensor:
+    """``x * factor`` by an op that no engine knows, during which Ctrl-C can arrive."""
+
+    def kernel(x: Tensor, factor: Tensor, interrupt: bool) -> Tensor:
+        if interrupt:
+            raise KeyboardInterrupt
+        return x * factor
+
+    if not hasattr(torch.ops.unheard_of, "scale"):
+        torch.library.define("unheard_of::scale", "(Tensor x, Tensor y, bool interrupt) -> Tensor")
+        torch.library.impl("unheard_of::scale", "CompositeExplicitAutograd", kernel)
+    return torch.ops.unheard_of.scale(x, factor, interrupt)

@@ -2,20 +2,16 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from tensorlaws._allocation import allocated, own_garbage
 from tensorlaws._core.findings import Wrong
-from tensorlaws._offload.program import Program
-from tensorlaws._offload.running import Watcher, run
-from tensorlaws._offload.stage import Stage
 from tensorlaws._private.offload import without_overrides
 
-# What a program of scenarios/budget.py may add to the budget: its activations at all times, and
-# within a statement two weights as well, for a new gradient and a temporary.
+# What a program of laws/budget.py may add to the budget: its activations at all times, and
+# between two checks two weights as well, for a new gradient and a temporary.
 ACTIVATIONS = 2**16
 TEMPORARIES = 2 * 256 * 256 * 4
 
@@ -26,49 +22,58 @@ def mib(nbytes: float) -> str:
     return f"{nbytes / 2**20:.2f} MiB"
 
 
-def budget_watcher(device: torch.device) -> Watcher:
-    """Reads the device's own counters after each statement."""
-    counters: Any = torch.get_device_module(device)
-    start = allocated(device)
-    counters.reset_peak_memory_stats()
+def budget_check(device: torch.device, budget: float) -> Callable[..., None]:
+    """A function that raises if the device's own counters have risen by more than they may.
 
-    def check(line: str) -> None:
-        budget, held = Stage.current.budget, allocated(device) - start
-        peak = counters.max_memory_allocated() - start
-        for when, used, extra in (("after", held, 0), ("during", peak, TEMPORARIES)):
+    Call this after a plain run, so that what torch allocates for good is already there.
+    """
+    counters: Any = torch.get_device_module(device)
+
+    def allocated() -> int:
+        gc.collect()
+        counters.synchronize()
+        return int(counters.memory_allocated())
+
+    def check(cause: str | None = None) -> None:
+        held, peak = allocated() - start, counters.max_memory_allocated() - start
+        for when, used, extra in (("now", held, 0), ("at its peak", peak, TEMPORARIES)):
             if used > budget + ACTIVATIONS + extra:
                 raise Wrong(
-                    f"{when} {line} the device held {mib(used)}; the budget is {mib(budget)}, "
+                    f"found {mib(used)} on the device {when}; the budget is {mib(budget)}, "
                     f"and the program's own tensors need under {mib(ACTIVATIONS + extra)}",
-                    cause="over budget from the start" if "manage(" in line else None,
+                    cause,
                 )
 
+    start = allocated()
+    counters.reset_peak_memory_stats()
     return check
 
 
-def bytes_held(program: Program, stage: Stage, before: Watcher | None = None) -> Counter[str]:
-    """The bytes that are alive after the program's last line, by type of device."""
-    held: Counter[str] = Counter()
-    pinned_before = _cuda_pinned(stage.device)
+def storage_counter(device: torch.device) -> Callable[[], Counter[str]]:
+    """A function that gives the bytes of the tensors made since this call, by type of device."""
+    gc.freeze()  # hides older objects from gc.get_objects()
+    pinned_before = _cuda_pinned(device)
 
-    def count(line: str) -> None:
-        if line != stage.line(len(stage.lines)):
-            return
-        pinned = []
-        for storage in _live_storages(stage.device):
-            if stage.device.type != "cpu" and _is_pinned(storage):
-                pinned.append(storage.nbytes())
+    def count() -> Counter[str]:
+        held: Counter[str] = Counter()
+        pinned = 0
+        for storage in _live_storages(device):
+            if device.type != "cpu" and _is_pinned(storage):
+                pinned += _pinned_size(storage, device)
             else:
                 held[storage.device.type] += storage.nbytes()
-        # CUDA's allocator rounds each pinned block up to a power of two, and sim stands for it.
-        if stage.device.type == "sim":
-            held["cpu"] += sum(1 << (nbytes - 1).bit_length() for nbytes in pinned)
-        else:
-            held["cpu"] += max(sum(pinned), _cuda_pinned(stage.device) - pinned_before)
+        held["cpu"] += max(pinned, _cuda_pinned(device) - pinned_before)
+        return held
 
-    with own_garbage():
-        run(program, stage, before, after=count)
-    return held
+    return count
+
+
+def _pinned_size(storage: torch.UntypedStorage, device: torch.device) -> int:
+    """CUDA's allocator rounds each pinned block up to a power of two, and sim stands for it."""
+    module: Any = torch.get_device_module(device)
+    if device.type == "sim" and not module.cudart().is_registered(storage):
+        return 1 << (storage.nbytes() - 1).bit_length()
+    return storage.nbytes()
 
 
 def _cuda_pinned(device: torch.device) -> int:

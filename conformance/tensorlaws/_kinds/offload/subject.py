@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from tensorlaws._core.group import join_alone
 from tensorlaws._core.subject import Subject
-from tensorlaws._offload.models import BUDGET, Net
-from tensorlaws._ranks.group import join_alone
+from tensorlaws._kinds.offload.models import BUDGET, Net
 
 MAX_RANKS = 64
 

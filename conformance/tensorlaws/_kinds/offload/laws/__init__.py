@@ -1,0 +1,1 @@
+"""One file for each law, with the programs that it runs."""

@@ -1,0 +1,237 @@
+"""What training loops do between the backward pass and the next forward pass."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensorlaws._core.case import Case
+from tensorlaws._core.compare import Within
+from tensorlaws._kinds.offload.cases import (
+    Scenario,
+    offload_law,
+    scenario,
+    scenarios_in,
+    under_budgets,
+)
+from tensorlaws._kinds.offload.catalog import Expression
+from tensorlaws._kinds.offload.helpers import gradients, layers, loss, weights
+from tensorlaws._kinds.offload.models import ROOMY, Net, linear
+from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+
+# Adaptive ones get a large eps: with the usual one they turn rounding errors into whole steps.
+OPTIMIZERS = {
+    "SGD": "lr=0.05, momentum=0.9, nesterov=True, weight_decay=0.1",
+    "Adam": "lr=0.01, eps=1e-3, amsgrad=True",
+    "AdamW": "lr=0.01, eps=1e-3",
+    "RMSprop": "lr=0.003, eps=1e-3, centered=True",
+    "Adagrad": "lr=0.01, eps=1e-3",  # makes its state before any step
+    "Adafactor": "lr=0.05",  # depends on each parameter's shape
+}
+
+
+@offload_law("updates", promise="training")
+def updates(trial: EngineTrial) -> Iterator[Case]:
+    """Optimizers, clipping and changes to gradients give the plain weights."""
+    return under_budgets(trial, [*of_optimizers(trial), *scenarios_in(__name__, "training")])
+
+
+def of_optimizers(trial: EngineTrial) -> Iterator[Scenario]:
+    """Training with torch's optimizers on ``model.parameters()``, and with the engine's own."""
+    for name, options in OPTIMIZERS.items():
+        inputs = {
+            "kind": Expression(f"torch.optim.{name}"),
+            "options": Expression(f"dict({options})"),
+        }
+        yield Scenario(f"stock_{name}", with_stock_optimizer, inputs, ("training",))
+        if trial.subject.optimizer is not None:
+            yield Scenario(name, with_own_optimizer, inputs, ("training",))
+
+
+def with_stock_optimizer(subject: Engine, kind: Any, options: Any) -> Steps:
+    model = subject.manage(Net(linear()))
+    subject.train(model, kind()(model.parameters(), **options()), steps=3)
+    yield subject.infer(model), weights(model)
+
+
+def with_own_optimizer(subject: Engine, kind: Any, options: Any) -> Steps:
+    model = subject.manage(Net(linear()))
+    subject.train(model, subject.optimizer_for(model, kind(), **options()), steps=3)
+    yield subject.infer(model), weights(model)
+
+
+def clip_norm(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizer = subject.optimizer_for(model, lr=1.0)
+    loss(model(subject.batch())).backward()
+    yield nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    yield weights(model)
+
+
+def clip_value(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizer = subject.optimizer_for(model, lr=1.0)
+    loss(model(subject.batch())).backward()
+    nn.utils.clip_grad_value_(model.parameters(), 0.01)
+    optimizer.step()
+    yield weights(model)
+
+
+def zero_grad(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizer = subject.optimizer_for(model, lr=0.1)
+    for owner, set_to_none in (
+        (model, True),
+        (model, False),
+        (optimizer, True),
+        (optimizer, False),
+    ):
+        loss(model(subject.batch())).backward()
+        owner.zero_grad(set_to_none=set_to_none)
+        yield gradients(model)
+
+
+def gradient_kept(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    loss(model(subject.batch())).backward()
+    kept = layers(model)[0].weight.grad
+    model.zero_grad()
+    loss(model(subject.batch())).backward()
+    yield kept
+
+
+def assign_gradient(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizer = subject.optimizer_for(model, lr=0.1)
+    loss(model(subject.batch())).backward()
+    [layer] = layers(model)
+    layer.weight.grad, layer.bias.grad = layer.weight.grad * 5, None
+    loss(model(subject.batch())).backward()
+    optimizer.step()
+    yield weights(model)
+
+
+def update_by_hand(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    loss(model(subject.batch())).backward()
+    with torch.no_grad():
+        for p in model.parameters():
+            p -= 0.1 * p.grad
+    yield subject.infer(model), weights(model)
+
+
+def step_in_backward(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizers = {id(p): torch.optim.SGD([p], lr=0.1) for p in model.parameters()}
+
+    def step(p: Any) -> None:
+        optimizers[id(p)].step()
+        optimizers[id(p)].zero_grad()
+
+    for p in model.parameters():
+        p.register_post_accumulate_grad_hook(step)
+    loss(model(subject.batch())).backward()
+    yield weights(model), gradients(model)
+
+
+def scheduler(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizer = subject.optimizer_for(model, lr=0.2)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.1)
+    for _ in range(2):
+        subject.train(model, optimizer)
+        schedule.step()
+    yield weights(model)
+
+
+def closure(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+
+    def evaluate() -> Any:
+        value = loss(model(subject.batch()))
+        value.backward()
+        return value
+
+    yield subject.optimizer_for(model, lr=0.1).step(evaluate)
+    yield weights(model)
+
+
+def parameter_groups(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    [layer] = layers(model)
+    groups = [{"params": [layer.weight], "weight_decay": 0.5}, {"params": [layer.bias], "lr": 1.0}]
+    subject.train(model, torch.optim.SGD(groups, lr=0.1), steps=2)
+    yield weights(model)
+
+
+def group_added_later(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    [layer] = layers(model)
+    optimizer = torch.optim.SGD([layer.bias], lr=0.1, momentum=0.5)
+    subject.train(model, optimizer)
+    optimizer.add_param_group({"params": [layer.weight], "lr": 0.3})
+    subject.train(model, optimizer)
+    yield weights(model)
+
+
+@scenario(budget=ROOMY)
+def lbfgs(subject: Engine) -> Steps:
+    model, x = subject.manage(Net(linear())), subject.batch()
+    optimizer = subject.optimizer_for(model, torch.optim.LBFGS, lr=0.1, max_iter=2)
+
+    def evaluate() -> Any:
+        optimizer.zero_grad()
+        value = loss(model(x))
+        value.backward()
+        return value
+
+    optimizer.step(evaluate)
+    yield Within(weights(model), 1e-3)  # it divides by differences of gradients
+
+
+@scenario(budget=ROOMY)
+def moving_average(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizer, average = (
+        subject.optimizer_for(model, lr=0.1),
+        torch.optim.swa_utils.AveragedModel(model),
+    )
+    for _ in range(2):
+        subject.train(model, optimizer)
+        average.update_parameters(model)
+    yield subject.infer(average), subject.infer(model)
+
+
+@scenario(budget=ROOMY)
+def foreach(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    subject.train(
+        model, torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, foreach=True), steps=2
+    )
+    yield weights(model)
+
+
+@scenario(budget=ROOMY)
+def fused(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    subject.train(
+        model, torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, fused=True), steps=2
+    )
+    yield weights(model)
+
+
+@scenario(budget=ROOMY)
+def grad_scaler(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizer, scaler = (
+        subject.optimizer_for(model, lr=0.1),
+        torch.amp.GradScaler(subject.device.type),
+    )
+    for factor in (1.0, float("inf"), 1.0):  # the second step must be skipped
+        optimizer.zero_grad()
+        scaler.scale(loss(model(subject.batch())) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    yield scaler.get_scale(), weights(model)

@@ -1,1 +1,0 @@
-"""Machinery of the rank laws: processes on loopback that all run one program."""
