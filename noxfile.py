@@ -26,10 +26,12 @@ def tests(session: nox.Session) -> None:
     """Run the tests on cpu, meta and sim, or on `-- --device LANE`. Arguments go to pytest."""
     install(session)
     chosen = any(argument.startswith("--device") for argument in session.posargs)
+    on_gpu = any(argument in ("cuda", "--device=cuda") for argument in session.posargs)
+    workers = "1" if on_gpu else "8"  # they would share the GPUs
     for lane in [[]] if chosen else [["--device", name] for name in LANES_WITHOUT_GPU]:
         # Arguments may select tests of one lane only, and pytest exits 5 where it finds none.
         codes = [0, 5] if session.posargs and not chosen else [0]
-        options = ["-q", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal", *lane]
+        options = ["-q", "-n", "auto", "--maxprocesses", workers, "--dist", "worksteal", *lane]
         session.run("pytest", *options, *session.posargs, success_codes=codes)
 
 
@@ -44,20 +46,21 @@ def check(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code, and mypy on the source."""
-    install(session, "ruff", "mypy")
+    """Run ruff on all code, and mypy and import-linter on the source."""
+    install(session, "ruff", "mypy", "import-linter")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("lint-imports", "--config", "impl/.importlinter")
 
 
 @nox.session
 def field(session: nox.Session) -> None:
     """Judge other people's libraries. `-- --fast` checks a part against its baselines."""
     libraries = ("torchao==0.18.0", "optimum-quanto==0.2.7", "bitsandbytes==0.50.2")
-    install(session, *libraries, "accelerate==1.16.0")
-    # Only single files of these two are loaded, and ColossalAI would replace torch.
-    originals = ("deepspeed==0.19.8", "colossalai==0.5.0")
+    install(session, *libraries, "accelerate==1.16.0", "diffusers==0.43.0")
+    # Only parts of these are loaded, and what they depend on would replace torch.
+    originals = ("deepspeed==0.19.8", "colossalai==0.5.0", "monai==1.6.2")
     session.install("--no-deps", *originals, env={"DS_BUILD_OPS": "0"})
     session.run("python", "conformance/field/run.py", *session.posargs)
 
@@ -72,7 +75,7 @@ def smollm2(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Time the working tree with pytest-benchmark. Arguments go to pytest, as in `-- -k hooks`."""
-    install(session, "accelerate", "pytest-benchmark", extra="transformers")
+    install(session, "accelerate", "diffusers", "pytest-benchmark", extra="transformers")
     options = ["--benchmark-max-time=0.5", "--benchmark-min-rounds=3", "--benchmark-disable-gc"]
     options += ["--benchmark-columns=median,iqr,rounds", "--benchmark-name=short"]
     session.run("pytest", "-q", "asv_benchmarks/tests/bench_times.py", *options, *session.posargs)
@@ -80,8 +83,8 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def figures(session: nox.Session) -> None:
-    """Measure the figures of docs/benchmarks.md and rewrite it, or print the parts named."""
-    install(session, "accelerate", "matplotlib", extra="transformers")
+    """Measure the figures of docs/benchmarks.md and rewrite it: all, or the parts named."""
+    install(session, "accelerate", "diffusers", "matplotlib", extra="transformers")
     session.run("python", "-m", "scripts.bench_figures", *session.posargs)
 
 

@@ -1,5 +1,17 @@
-"""The workloads that asv, pytest-benchmark and the figures of docs/benchmarks.md all run.
+"""The reference's benchmarks, which asv, pytest-benchmark and docs/benchmarks.md all run.
 
-asv runs today's workloads against any commit, each case in a fork of one process. So importing a
-module here must neither import the project nor touch CUDA: `build` does both, through `_lookup`.
+They draw their workloads from `tensorlaws._bench`. asv installs each commit in turn, and all must
+meet the same workloads. So `tensorlaws` comes from this working tree, and only `tensorlaws_impl`
+from the commit.
+
+Each case runs in a fork of one process. So importing a module here must neither import the
+reference nor touch CUDA: `build` does both, through `_lookup`.
 """
+
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "conformance"))
+# A library may ask at import whether there is a GPU. Unless NVML answers, no fork can then use it.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")

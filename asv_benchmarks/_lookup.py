@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from tensorlaws._core.lane import Lane, open_lane
+
 
 def need(module: str, name: str) -> Any:
     """`name` of `module`, or a skip if either is absent. A module that is broken is an error."""
@@ -23,9 +25,7 @@ def reference(name: str) -> Any:
     return need("tensorlaws_impl", name)
 
 
-def open_lane(lane: str) -> torch.device:
-    if lane == "sim":
-        return need("tensorlaws.sim", "install")()
-    if lane == "cuda" and not torch.cuda.is_available():
+def lane_or_skip(name: str) -> Lane:
+    if name == "cuda" and not torch.cuda.is_available():
         raise NotImplementedError("this machine has no GPU")
-    return torch.device(lane)
+    return open_lane(name)

@@ -1,29 +1,16 @@
-"""What all workloads share."""
+"""What all of the classes that asv runs share."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 
-from asv_benchmarks._lookup import open_lane
-
-Step = Callable[[], object]
-Method = TypeVar("Method", bound=Callable[..., float])
+from asv_benchmarks._lookup import lane_or_skip
+from tensorlaws._bench.workload import Step
 
 MIB = 2**20
 TIMED_LANES = ("cpu", "cuda")  # times on sim are those of the simulation
 COUNTED_LANES = ("cpu", "sim", "cuda")
-
-
-def count(unit: str) -> Callable[[Method], Method]:
-    """Give a `track_` method its unit, by which scripts/bench_gate.py judges it."""
-
-    def mark(method: Method) -> Method:
-        vars(method)["unit"] = unit
-        return method
-
-    return mark
 
 
 class Workload(abc.ABC):
@@ -35,6 +22,7 @@ class Workload(abc.ABC):
     version = "1"
     # Steps before the first that is measured. The engine learns its schedule from them.
     warm_up = 3
+    has_ranks = False
 
     _case: tuple[Any, ...] | None = None
 
@@ -45,23 +33,20 @@ class Workload(abc.ABC):
     def setup(self, lane: str, *params: Any) -> None:
         if self._case == (lane, *params):  # asv calls this before every sample
             return
-        self.device = open_lane(lane)
+        self.lane = lane_or_skip(lane)
+        self.device = self.lane.device
         torch.set_num_threads(1)
         torch.manual_seed(0)
         self._step = self.build(*params)
         for _ in range(self.warm_up):
             self._step()
-        self._wait()
+        self.lane.synchronize()
         self._case = (lane, *params)
 
     def run(self) -> None:
         """One step, to the end of the work that it queued."""
         self._step()
-        self._wait()
-
-    def _wait(self) -> None:
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).synchronize()
+        self.lane.synchronize()
 
 
 class Timed(Workload):

@@ -1,44 +1,28 @@
 """Moving chunks between the host and the device."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from asv_benchmarks import _models
-from asv_benchmarks._counters import allocations
-from asv_benchmarks._lookup import reference
-from asv_benchmarks._workload import COUNTED_LANES, MIB, TIMED_LANES, Step, Timed, Workload, count
+from asv_benchmarks._engines import Reference
+from asv_benchmarks._workload import COUNTED_LANES, MIB, TIMED_LANES, Timed, Workload
+from tensorlaws._bench.asv import unit
+from tensorlaws._bench.counters import allocations
+from tensorlaws._bench.workload import Step
+from tensorlaws._bench.workloads import engines
 
 SMALL_TENSOR = 64 * 2**10
-
-
-def _filled(nbytes: int) -> Tensor:
-    return torch.ones(nbytes // 4)
-
-
-def _use(device: torch.device, writes: bool) -> Callable[[Tensor], object]:
-    """The least op that needs a chunk on the device. It allocates nothing."""
-    other = torch.ones(1, device=device)
-    return (lambda element: element.add_(other)) if writes else other.add_
 
 
 def _visits(
     device: torch.device, chunks: int, size: int, room: int, writes: bool
 ) -> tuple[Step, Any]:
     """A pass that uses one element of each chunk in turn, and the engine's live stats."""
-    offload = reference("offload")
-    model = nn.ParameterList(nn.Parameter(_filled(size), False) for _ in range(chunks))
-    handle = offload(model, device, room * size, chunk_size=size)
-    elements, use = [parameter[:1] for parameter in model], _use(device, writes)
-
-    def step() -> None:
-        for element in elements:
-            use(element)
-
-    return step, handle.stats
+    engine = Reference(chunk_size=size)
+    step = engines.moves(engine.subject, device, writes, chunks, size, room).step
+    return step, engine.handle.stats
 
 
 class Moves(Timed):
@@ -70,25 +54,12 @@ class Moves(Timed):
         return step
 
     def _bare(self, size: int, writes: bool) -> Step:
-        homes = [_filled(size) for _ in range(self.total // size)]
-        if self.device.type == "cuda":
-            homes = [home.pin_memory() for home in homes]
-        buffer = torch.empty_like(homes[0], device=self.device)
-        element, use = buffer[:1], _use(self.device, writes)
-
-        def step() -> None:
-            for home in homes:
-                buffer.copy_(home, non_blocking=True)
-                use(element)
-                if writes:
-                    home.copy_(buffer, non_blocking=True)
-
-        return step
+        return engines.bare_moves(None, self.device, writes, self.total // size, size).step
 
     def _each(self, size: int, writes: bool) -> Step:
         """As `module.to()` does it: a new allocation for every tensor."""
         groups = [
-            [_filled(SMALL_TENSOR) for _ in range(size // SMALL_TENSOR)]
+            [torch.ones(SMALL_TENSOR // 4) for _ in range(size // SMALL_TENSOR)]
             for _ in range(self.total // size)
         ]
 
@@ -113,13 +84,11 @@ class Overlap(Timed):
         size = 4 * self.width**2
         if subject == "copy":
             return _visits(self.device, self.layers, size, self.room, writes=False)[0]
+        engine = Reference(chunk_size=size).subject if subject == "offload" else engines.PLAIN
         layers = (nn.Linear(self.width, self.width, bias=False) for _ in range(self.layers))
-        model = nn.Sequential(*layers)
-        if subject == "offload":
-            reference("offload")(model, self.device, self.room * size, chunk_size=size)
-        else:
-            model.to(self.device)
-        return _models.forward(model, torch.randn(self.batch, self.width, device=self.device))
+        model = engine.manage(nn.Sequential(*layers), self.device, self.room * size)
+        x = torch.randn(self.batch, self.width, device=self.device)
+        return engines.inference(model, x).step
 
 
 class Cycle(Workload):
@@ -144,14 +113,14 @@ class Cycle(Workload):
         self._all_passes()
         return (getattr(self._stats, counter) - before) / self.size / self.passes
 
-    @count("chunks")
+    @unit("chunks")
     def track_fetches(self, lane: str) -> float:
         return self._chunks_a_pass("bytes_fetched")
 
-    @count("chunks")
+    @unit("chunks")
     def track_write_backs(self, lane: str) -> float:
         return self._chunks_a_pass("bytes_written_back")
 
-    @count("allocations")
+    @unit("allocations")
     def track_allocations(self, lane: str) -> float:
         return allocations(self._all_passes, self.device) / self.passes

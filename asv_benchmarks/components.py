@@ -1,16 +1,19 @@
 """MetaTensor, InputStorage and InferenceParameter, each beside what plain torch offers."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from asv_benchmarks import _models
-from asv_benchmarks._counters import python_calls
 from asv_benchmarks._lookup import reference
 from asv_benchmarks._private import FakeTensorMode
-from asv_benchmarks._workload import MIB, TIMED_LANES, Step, Timed, Workload, count
+from asv_benchmarks._workload import MIB, TIMED_LANES, Timed, Workload
+from tensorlaws import RecorderSubject, TensorSubject
+from tensorlaws._bench.asv import unit
+from tensorlaws._bench.counters import python_calls
+from tensorlaws._bench.workload import Step
+from tensorlaws._bench.workloads import models, recorders, workloads_for
 
 
 class _Dataless(Workload):
@@ -27,7 +30,7 @@ class _Dataless(Workload):
         else:
             building = torch.device("meta")
         with building:
-            model, x = _models.transformer(layers=4, width=256), torch.randn(8, 128, 256)
+            model, x = models.encoder(layers=4, width=256), torch.randn(8, 128, 256)
 
         def step() -> None:
             with running:
@@ -43,7 +46,7 @@ class Dataless(_Dataless, Timed):
 class DatalessCalls(_Dataless):
     params = (("cpu",), ("MetaTensor",))
 
-    @count("calls")
+    @unit("calls")
     def track_calls_a_step(self, *params: Any) -> int:
         return python_calls(self.run)
 
@@ -56,12 +59,14 @@ class Recording(Timed):
     size = 64 * MIB
 
     def build(self, subject: str) -> Step:
-        x = torch.ones(self.size // 4, device=self.device)
         if subject == "clone":
-            return x.clone
-        storage = reference("InputStorage")(keep_all_input_tensors=True)
-        storage.put((x,))
-        return storage.get if subject == "get" else lambda: storage.put((x,))
+            recorder, method = recorders.PLAIN, "get"
+        else:
+            recorder, method = (
+                RecorderSubject(name=subject, make=reference("InputStorage")),
+                subject,
+            )
+        return recorders.call(recorder, self.device, method, tensors=1, nbytes=self.size).step
 
 
 class _Inference(Workload):
@@ -71,13 +76,16 @@ class _Inference(Workload):
     ops = 100
 
     def build(self, subject: str) -> Step:
-        x, weight, scale = (torch.randn(rows, 8, device=self.device) for rows in (4, 8, 1))
+        scale = torch.randn(1, 8, device=self.device)
+        wrap: Any = torch.clone
         if subject == "InferenceParameter":
-            weight = reference(subject).initialize(weight, scale=scale)
+            wrap = functools.partial(reference(subject).initialize, scale=scale)
+        adapter = TensorSubject(name=subject, wrap=wrap, unwrap=torch.clone, shapes=[(8, 8)])
+        linear = workloads_for(adapter, "cpu")["linear.small"].build(adapter, self.device).step
 
         def step() -> None:
             for _ in range(self.ops):
-                F.linear(x, weight)
+                linear()
 
         return step
 
@@ -89,6 +97,6 @@ class Inference(_Inference, Timed):
 class InferenceCalls(_Inference):
     params = (("cpu",), ("InferenceParameter",))
 
-    @count("calls")
+    @unit("calls")
     def track_calls_an_op(self, *params: Any) -> float:
         return python_calls(self.run) / self.ops

@@ -1,18 +1,22 @@
-"""What it costs to watch every op: a stack of layers too small to hide anything."""
+"""What it costs to watch every op, on layers too small to hide anything."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from asv_benchmarks import _models
-from asv_benchmarks._counters import python_calls
-from asv_benchmarks._lookup import need, reference
+from asv_benchmarks._engines import Reference, other
+from asv_benchmarks._lookup import need
 from asv_benchmarks._private import no_subclass_torch_function
-from asv_benchmarks._workload import TIMED_LANES, Step, Timed, Workload, count
+from asv_benchmarks._workload import TIMED_LANES, Timed, Workload
+from tensorlaws import OffloadSubject
+from tensorlaws._bench.asv import unit
+from tensorlaws._bench.counters import python_calls
+from tensorlaws._bench.workload import Step
+from tensorlaws._bench.workloads import engines
 
-LAYERS, WIDTH, BATCH = 20, 8, 4
-MODES = {"no_grad": _models.forward, "backward": _models.forward_and_backward}
+MODES = ("no_grad", "backward")
+OTHERS = ("accelerate", "diffusers")
 
 
 class PassThrough(nn.Parameter):
@@ -24,41 +28,63 @@ class PassThrough(nn.Parameter):
             return func(*args, **(kwargs or {}))
 
 
+def _pass_through(model: nn.Module, device: torch.device, budget: int) -> nn.Module:
+    for layer in model.to(device).children():
+        for name, parameter in list(layer.named_parameters()):
+            setattr(layer, name, PassThrough(parameter.detach()))
+    return model
+
+
+def _engine(subject: str) -> OffloadSubject:
+    if subject == "pass-through":
+        return OffloadSubject(name=subject, manage=_pass_through)
+    if subject in OTHERS:
+        return other(subject)
+    return engines.PLAIN if subject == "plain" else Reference().subject
+
+
 class _Stack(Workload):
     param_names = ("lane", "mode", "subject")
 
     def build(self, mode: str, subject: str) -> Step:
-        model = _models.linears(LAYERS, WIDTH)
-        size = _models.weight_bytes(model)
-        if subject == "resident":
-            reference("offload")(model, self.device, "1MiB")
-        elif subject == "evicting":
-            reference("offload")(model, self.device, size // 2, chunk_size=size // LAYERS)
-        elif subject == "accelerate":
-            if mode != "no_grad":
-                raise NotImplementedError("accelerate's cpu_offload is for inference")
-            need("accelerate", "cpu_offload")(model, execution_device=self.device)
-        else:
-            model.to(self.device)
-        if subject == "pass-through":
-            for layer in model:
-                for name, parameter in list(layer.named_parameters()):
-                    setattr(layer, name, PassThrough(parameter.detach()))
-        return MODES[mode](model, torch.randn(BATCH, WIDTH, device=self.device))
+        engine, backward = _engine(subject), mode == "backward"
+        if backward and "training" in engine.waives:
+            raise NotImplementedError(engine.waives["training"])
+        return engines.stack(engine, self.device, subject == "evicting", backward).step
 
 
 class Overhead(_Stack, Timed):
-    params = (
-        TIMED_LANES,
-        tuple(MODES),
-        ("plain", "pass-through", "resident", "evicting", "accelerate"),
-    )
+    params = (TIMED_LANES, MODES, ("plain", "pass-through", "resident", "evicting", *OTHERS))
 
 
 class Calls(_Stack):
-    # On an accelerator, backward runs in another thread.
-    params = (("cpu",), tuple(MODES), ("plain", "pass-through", "resident", "evicting"))
+    params = (("cpu",), MODES, ("plain", "pass-through", "resident", "evicting"))
 
-    @count("calls")
+    @unit("calls")
     def track_calls_an_op(self, *params: Any) -> float:
-        return python_calls(self.run) / LAYERS
+        return python_calls(self.run) / engines.STACK_LAYERS
+
+
+class LlamaToken(Timed):
+    """The 17th token of transformers' Llama with 8 layers of width 64. A third of it fits."""
+
+    param_names = ("lane", "subject")
+    params = (TIMED_LANES, ("plain", "offload", *OTHERS))
+
+    def build(self, subject: str) -> Step:
+        engine = _engine(subject)
+        sizes = {"num_hidden_layers": 8, "hidden_size": 64, "intermediate_size": 128}
+        config = need("transformers", "LlamaConfig")(vocab_size=256, num_attention_heads=4, **sizes)
+        model = need("transformers", "LlamaForCausalLM")(config).eval()
+        model = engines.manage(engine, model, self.device, share=1 / 3)
+        ids = torch.randint(config.vocab_size, (1, 17), device=self.device)
+        cache = need("transformers", "DynamicCache")()
+        with torch.no_grad():
+            model(ids[:, :-1], None, None, cache)  # the cache's keyword differs between versions
+        last = ids[:, -1:]
+
+        def token() -> None:
+            model(last, None, None, cache)
+            cache.crop(-1)
+
+        return engines.inference(token).step

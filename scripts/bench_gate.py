@@ -15,6 +15,8 @@ from typing import NamedTuple
 # How much a count may rise, by its unit. Any other may not rise at all. Calls move a little with
 # every edit, and Python's own memory with the addresses that it was given.
 SLACK = {"calls": 0.05, "MiB": 0.05}
+# The units of what depends on the machine's load. These are shown, and never fail.
+TIMES = ("seconds", "ratio of times", "cases a second")
 NOTABLE_TIME = 1.25
 
 # As asv stores them: None if the case failed, NaN if it was skipped.
@@ -60,9 +62,9 @@ def verdict(unit: str, before: Value, after: Value) -> tuple[str, bool]:
         return "new" if _ran(after) else "", False
     if math.isnan(after):
         return "is now skipped", True
-    if unit == "seconds":
+    if unit in TIMES:
         is_notable = max(before, after) > NOTABLE_TIME * min(before, after)
-        return f"{after / before:.2f} times as long" if is_notable else "", False
+        return f"{after / before:.2f} times the base" if is_notable else "", False
     if after > before * (1 + SLACK.get(unit, 0)):
         return "rose", True
     if abs(after - before) > before * SLACK.get(unit, 0) / 10:
@@ -76,7 +78,7 @@ def _shown(value: Value) -> str:
 
 def report(base: dict[Case, Value], head: dict[Case, Value]) -> tuple[list[str], bool]:
     """Lines of Markdown, and whether the gate passes."""
-    counts = sum(case.unit != "seconds" and _ran(value) for case, value in head.items())
+    counts = sum(case.unit not in TIMES and _ran(value) for case, value in head.items())
     if not counts and None not in head.values():
         raise NothingToJudge("no count was measured: choose at least one track_ benchmark")
     failures, notes = [], []

@@ -1,17 +1,21 @@
 """The workloads run, at small sizes, and their counters count what they claim to."""
 
 import itertools
+import json
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from asv_benchmarks import _models, chunks, hooks, ranks
-from asv_benchmarks._counters import allocations, peak_host_bytes, python_calls
+from asv_benchmarks import _cpu_time, chunks, growth, hooks, modelled, ranks, ratios
 from asv_benchmarks._lookup import need
 from asv_benchmarks._workload import MIB, Timed
 from workloads import all_workloads, set_up_or_skip
 
 import tensorlaws_impl
+from tensorlaws._bench.workloads import models
 
 SMALL = {
     "chunks.Moves": {"total": 2 * MIB},
@@ -40,8 +44,6 @@ def cases():
 
 @pytest.mark.parametrize(("name", "kind", "case"), list(cases()))
 def test_a_case_runs(name, kind, case, device):
-    if "accelerate" in case and device.type == "sim":
-        pytest.skip("accelerate does not know sim")
     workload = kind()
     vars(workload).update(SMALL.get(name, {}), warm_up=1)
     case = (device.type, *case)
@@ -56,15 +58,49 @@ def test_a_case_runs(name, kind, case, device):
 
 
 def test_a_sharded_step_is_counted_and_its_ranks_end():
-    team = ranks.Team("kept", "offload", 16)
-    processes = list(team._ranks)
-    first, second = team.ask("count")
-    weights = _models.weight_bytes(_models.transformer(6, 16))
+    traffic, case = ranks.Traffic(), ("cpu", "kept", "offload")
+    vars(traffic).update(width=16, warm_up=1)
+    traffic.setup(*case)
+    weights, team = models.weight_bytes(models.encoder(6, 16)), traffic._team
     # Each rank sends its half of the weights once, and the other half of the gradients.
-    assert first == second
-    assert weights <= first["bytes_sent"] <= 1.25 * weights
-    del team
-    assert all(process.poll() is not None for process in processes)
+    assert weights <= traffic.track_bytes_sent(*case) <= 1.25 * weights
+    assert traffic.track_collectives(*case) >= 2
+    del traffic
+    assert team.is_stopped
+
+
+def test_a_ratio_is_taken_of_two_cases_that_exist():
+    for kind, shared, *lasts in ratios.COMPARISONS.values():
+        cases = set(itertools.product(*kind.params))
+        assert {("cpu", *shared, last) for last in lasts} <= cases
+    engine = ratios.Engine()
+    engine.setup("stack, resident, no_grad")
+    assert 0 < engine.track_ratio("stack, resident, no_grad") < math.inf
+
+
+@pytest.mark.lanes("sim")
+def test_the_reference_is_counted_on_sim():
+    features = modelled.Features()
+    features.setup("experts.token")
+    assert 0 < features.track_bytes_moved("experts.token") <= 8 * 33 * 32 * 32 * 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it adopts orphans as only Linux can")
+def test_the_cpu_time_of_an_orphan_counts():
+    spin = "import os, time\nif not os.fork():\n while time.process_time() < 0.3: pass"
+    command = [sys.executable, _cpu_time.__file__, sys.executable, "-c", spin]
+    assert float(subprocess.run(command, capture_output=True, check=True).stdout) >= 0.28
+
+
+def test_every_benchmark_of_the_first_release_keeps_its_name_and_cases():
+    """asv keeps a history for each name and combination of parameters."""
+    released = json.loads(Path(__file__).with_name("released.json").read_bytes())
+    kinds = dict(all_workloads())
+    for name, params in released.items():
+        kind, _, method = name.rpartition(".")
+        assert hasattr(kinds[kind], method)
+        assert kinds[kind].version == "1"
+        assert set(itertools.product(*params)) <= set(itertools.product(*kinds[kind].params))
 
 
 def test_a_commit_without_the_api_is_skipped(monkeypatch):
@@ -93,25 +129,10 @@ def test_no_time_is_taken_on_sim():
     assert {lane for kind in timed for lane in kind.params[0]} == {"cpu", "cuda"}
 
 
-def test_calls_are_counted_exactly():
-    def inner():
-        return len("")
-
-    assert python_calls(lambda: None) == 0
-    assert python_calls(lambda: (inner(), inner())) == 4
-
-
-@pytest.mark.lanes("cpu", "sim", "cuda")
-def test_allocations_are_counted_exactly(device):
-    x = torch.ones(8, device=device)
-    assert allocations(lambda: x.add_(x)[1:], device) == 0
-    assert allocations(lambda: (x + x) * x, device) == 2
-
-
 def test_peak_memory_covers_tensors_and_objects():
     def job():
         for _ in range(3):
             torch.empty(MIB, dtype=torch.uint8)
             bytearray(2 * MIB)
 
-    assert peak_host_bytes(job) == pytest.approx(3 * MIB, rel=0.01)
+    assert growth.peak_host_bytes(job) == pytest.approx(3 * MIB, rel=0.01)

@@ -1,20 +1,21 @@
-"""Measure all figures, and rewrite the tables and the plot of docs/benchmarks.md."""
+"""Measure figures, and rewrite their tables and the plot in docs/benchmarks.md."""
 
 import argparse
 import os
 import platform
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from asv_benchmarks import chunks
-from scripts.bench_figures.parts import HEADERS, PARTS, Figures
+from scripts.bench_figures.parts import PARTS, Figures
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 
 
-def table(name: str, figures: Figures) -> str:
-    rows = [HEADERS[name], ["---"] * len(HEADERS[name]), *figures.rows[name]]
+def table(header: Sequence[str], *body: Sequence[str]) -> str:
+    rows = [header, ["---"] * len(header), *body]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -63,20 +64,21 @@ def rewritten(page: str, blocks: dict[str, str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s figures --", description=__doc__)
-    words = f"measure and print these alone, and write nothing: {', '.join(PARTS)}"
+    words = f"measure these alone: {', '.join(PARTS)}"
     parser.add_argument("parts", nargs="*", metavar="PART", help=words)
     chosen = parser.parse_args().parts
     if unknown := [name for name in chosen if name not in PARTS]:
         parser.error(f"no part is named {unknown[0]!r}: choose from {', '.join(PARTS)}")
-    figures = Figures()
     for name in chosen or PARTS:
         print(f"measuring {name}", flush=True)
+        figures = Figures()
         PARTS[name](figures)
-    blocks = {"machine": machine(), **{name: table(name, figures) for name in figures.rows}}
-    print("", *blocks.values(), sep="\n\n")
-    if not chosen:
-        PAGE.write_text(rewritten(PAGE.read_text(encoding="utf-8"), blocks), encoding="utf-8")
-        plot(figures, PAGE.with_suffix(".png"))
+        blocks = {title: table(*rows) for title, rows in figures.tables.items()}
+        print(*blocks.values(), sep="\n\n", end="\n\n")
+        page = rewritten(PAGE.read_text(encoding="utf-8"), {"machine": machine(), **blocks})
+        PAGE.write_text(page, encoding="utf-8")
+        if figures.moves:
+            plot(figures, PAGE.with_suffix(".png"))
 
 
 if __name__ == "__main__":

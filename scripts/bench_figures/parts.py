@@ -1,151 +1,175 @@
-"""Each part measures one kind of workload, and adds its rows to the page's tables."""
+"""Each part measures one kind of workload, and fills its own tables of the page."""
 
 import dataclasses
-import time
-from collections import defaultdict
+import statistics
 from collections.abc import Callable
+from pathlib import Path
 
-from asv_benchmarks import chunks, components, growth, hooks, ranks, training
-from scripts.bench_figures.measure import Ratio, counts, in_turns
+from asv_benchmarks import chunks, components, growth, hooks, ranks, suite, training
+from asv_benchmarks._turns import Times, Turns
+from scripts.bench_figures.counts import bench_on_sim, counts
 
-HEADERS = {
-    "targets": ("workload", "target", "measured", "met", "compared with"),
-    "others": ("workload", "subject", "time over plain"),
-    "calls": ("workload", "plain", "pass-through", "resident", "evicting"),
-    "traffic": ("budget", "fetched", "written back", "device allocations"),
-    "growth": ("what grows: job", "at 1x", "time", "Python calls", "peak memory"),
-    "ranks": ("weights", "bytes sent", "FSDP2", "collectives", "FSDP2", "time over FSDP2's", "met"),
+from tensorlaws._bench.text import duration, figure
+from tensorlaws._bench.timing import Ratio
+
+FIELD = Path(__file__).parents[2] / "conformance" / "field"
+ENGINES = {
+    "offload": "tensorlaws_impl.subjects:offload",
+    "accelerate": f"{FIELD / 'accelerate_subjects.py'}:accelerate",
+    "diffusers": f"{FIELD / 'diffusers_subjects.py'}:group_offloading",
 }
 STACK = {"no_grad": "Stack, `no_grad`", "backward": "Stack, forward and backward"}
 
 
 @dataclasses.dataclass
 class Figures:
-    rows: dict[str, list[tuple[str, ...]]] = dataclasses.field(
-        default_factory=lambda: defaultdict(list)
-    )
+    tables: dict[str, list[list[str]]] = dataclasses.field(default_factory=dict)
     # Speed as a share of a bare copy's, by direction, subject and chunk size.
     moves: dict[tuple[str, str, int], Ratio] = dataclasses.field(default_factory=dict)
 
-    def add(self, table: str, *cells: object) -> None:
-        self.rows[table].append(tuple(f"{c:g}" if isinstance(c, float) else str(c) for c in cells))
+    def table(self, name: str, *header: str) -> Callable[..., None]:
+        """Start a table. The result adds a row."""
+        rows = self.tables[name] = [list(header)]
+        return lambda *cells: rows.append([_shown(cell) for cell in cells])
 
-    def at_most(self, workload: str, limit: float, ratio: Ratio, base: str) -> None:
-        self.add("targets", workload, f"≤ {limit}", ratio, _met(ratio.median <= limit), base)
+
+def _shown(cell: object) -> str:
+    if isinstance(cell, Ratio):
+        return f"{figure(cell.median)} ({figure(cell.low)} to {figure(cell.high)})"
+    if isinstance(cell, int | float):
+        return f"{cell:,.0f}" if cell == int(cell) else f"{cell:.2f}"
+    return "" if cell is None else str(cell)
 
 
-def _met(is_met: bool) -> str:
-    return "yes" if is_met else "**no**"
+def _time(times: Times, case: object) -> str:
+    return duration(statistics.median(times[case]))
+
+
+def _at_most(limit: float, value: float) -> str:
+    return f"≤ {limit}{'' if round(value, 2) <= limit else ': **missed**'}"
 
 
 def hook_overhead(figures: Figures) -> None:
-    for mode, limit in [("no_grad", 2.0), ("backward", 2.5)]:
-        times = in_turns(hooks.Overhead, mode, rounds=200)
-        base = f"plain parameters: {times.ms('plain')}"
-        figures.at_most(f"{STACK[mode]}, resident", limit, times.ratio("resident", "plain"), base)
-        for subject in times:
-            if subject not in ("plain", "resident"):
-                figures.add("others", STACK[mode], subject, times.ratio(subject, "plain"))
-        calls = [counts(hooks.Calls, "cpu", mode, each) for each in hooks.Calls.params[-1]]
-        figures.add("calls", STACK[mode], *(f"{each['calls_an_op']:.0f}" for each in calls))
+    others = (*hooks.OTHERS, "pass-through")
+    add = figures.table(
+        "hooks", "workload", "on the device", "`offload`", "target", *others, "plain"
+    )
+    stacks = {mode: Turns(hooks.Overhead, mode).times(seconds=4) for mode in STACK}
+
+    def row(workload: str, fits: str, times: Times, subject: str, limit: float) -> None:
+        ratio, beside = times.ratio(subject, "plain"), [None] * len(others)
+        if subject != "resident":  # the others take no budget, so their figures stand once
+            beside = [times.ratio(other, "plain") if other in times else None for other in others]
+        target = _at_most(limit, ratio.median)
+        add(workload, fits, ratio, target, *beside, _time(times, "plain"))
+
+    row(STACK["no_grad"], "half", stacks["no_grad"], "evicting", 3)
+    row(STACK["backward"], "half", stacks["backward"], "evicting", 4)
+    row("Llama, one token", "a third", Turns(hooks.LlamaToken).times(seconds=4), "offload", 1.5)
+    row(STACK["no_grad"], "all", stacks["no_grad"], "resident", 1.5)
+    row(STACK["backward"], "all", stacks["backward"], "resident", 1.4)
+
+    subjects = hooks.Calls.params[-1]
+    add = figures.table("calls", "workload", *subjects)
+    for mode, workload in STACK.items():
+        found = (counts(hooks.Calls, "cpu", mode, subject) for subject in subjects)
+        add(workload, *(round(each["calls_an_op"]) for each in found))
+
+
+def overlap(figures: Figures) -> None:
+    found = {name: bench_on_sim(target, "overlap.*") for name, target in ENGINES.items()}
+    add = figures.table("overlap", "modelled", "`offload`", "target", *hooks.OTHERS)
+    for workload in found["offload"]:
+        ours, *others = (rows[workload]["ratio"] for rows in found.values())
+        beside = ("inference only" if ratio is None else figure(ratio) for ratio in others)
+        add(f"`{workload}`", figure(ours), _at_most(1.1, ours), *beside)
 
 
 def moves(figures: Figures) -> None:
     _, sizes, directions, (bare, *subjects) = chunks.Moves.params
-    for direction, name in zip(directions, ["Fetching", "Fetching and writing back"], strict=True):
+    add = figures.table("moves", "chunks of 16 MiB", "speed over a bare copy's", "target", "bare")
+    for direction, name in zip(directions, ["fetch", "fetch and write back"], strict=True):
         for mib in sizes:
-            times = in_turns(chunks.Moves, mib, direction, rounds=30)
+            times = Turns(chunks.Moves, mib, direction).times(seconds=6 if mib == 16 else 1)
             for subject in subjects:
                 figures.moves[direction, subject, mib] = times.ratio(bare, subject)
             if mib == 16:
                 speed = times.ratio(bare, "offload")
-                base = f"bare `copy_` of 256 MiB: {times.ms(bare)}"
-                workload = f"{name} chunks of 16 MiB, speed"
-                figures.add("targets", workload, "≥ 0.9", speed, _met(speed.median >= 0.9), base)
-
-
-def cycle(figures: Figures) -> None:
-    for lane in ("cpu", "sim"):
-        found = counts(chunks.Cycle, lane)
-        fetches, written, allocated = found["fetches"], found["write_backs"], found["allocations"]
-        figures.add(
-            "targets",
-            f"Cycle on {lane}: fetches, write-backs, allocations",
-            "≤ 14, 0, 0",
-            f"{fetches:.2f}, {written:g}, {allocated:g}",
-            _met(fetches <= 14 and not written and not allocated),
-            "the optimum is 12.52 fetches, LRU makes 24",
-        )
-
-
-def distilgpt2(figures: Figures) -> None:
-    times = in_turns(training.DistilGPT2, rounds=20)
-    base = f"plain parameters: {times.ms('plain')}"
-    figures.at_most("distilgpt2 step, resident", 1.05, times.ratio("resident", "plain"), base)
-    for budget in ("3/4", "1/2"):
-        figures.add("others", "distilgpt2 step", f"budget {budget}", times.ratio(budget, "plain"))
+                target = f"≥ 0.9{'' if round(speed.median, 2) >= 0.9 else ': **missed**'}"
+                add(name, speed, target, _time(times, bare))
 
 
 def traffic(figures: Figures) -> None:
+    add = figures.table("cycle", "lane", "fetches", "write-backs", "allocations")
+    for lane in ("cpu", "sim"):
+        found = counts(chunks.Cycle, lane)
+        add(lane, found["fetches"], found["write_backs"], found["allocations"])
+    add = figures.table("traffic", "budget", "fetched", "written back", "device allocations")
     for budget in training.Traffic.params[-1]:
         found = counts(training.Traffic, "sim", budget)
-        moved = (f"{found[name]:,}" for name in ("bytes_fetched", "bytes_written_back"))
-        figures.add("traffic", budget, *moved, found["allocations"])
+        add(budget, found["bytes_fetched"], found["bytes_written_back"], found["allocations"])
 
 
-def meta_tensor(figures: Figures) -> None:
-    times = in_turns(components.Dataless, rounds=30)
-    base = f"plain meta: {times.ms('plain meta')}"
-    figures.at_most("MetaTensor, 4 layers", 1.0, times.ratio("MetaTensor", "plain meta"), base)
-    figures.add(
-        "others", "4 layers without data", "FakeTensor", times.ratio("FakeTensor", "plain meta")
-    )
-
-
-def input_storage(figures: Figures) -> None:
-    times = in_turns(components.Recording, rounds=45)
-    for call, base in [("put", f"`clone`: {times.ms('clone')}"), ("get", "the same")]:
-        figures.at_most(f"InputStorage `{call}`, 64 MiB", 1.1, times.ratio(call, "clone"), base)
-
-
-def inference_parameter(figures: Figures) -> None:
-    ratio = in_turns(components.Inference, rounds=200).ratio("InferenceParameter", "plain")
-    figures.add("others", "`F.linear`, weight of 8 by 8", "InferenceParameter", ratio)
-
-
-def growing(figures: Figures) -> None:
-    for job in growth.JOBS:
-        times = in_turns(growth.Time, job, rounds=14)
-        small, large = (counts(growth.Counts, "cpu", job, scale) for scale in (1, 10))
-        factors = (f"{large[name] / small[name]:.1f}" for name in ("calls", "peak_memory"))
-        start = f"{times.ms(1)}, {small['peak_memory']:.2f} MiB"
-        figures.add("growth", job, start, times.ratio(10, 1), *factors)
+def distilgpt2(figures: Figures) -> None:
+    budgets = ("resident", "1/2")
+    times = Turns(training.DistilGPT2, lasts=("plain", *budgets)).times(seconds=0)
+    add = figures.table("distilgpt2", *(f"budget: {budget}" for budget in budgets), "plain")
+    add(*(times.ratio(budget, "plain") for budget in budgets), _time(times, "plain"))
 
 
 def sharded(figures: Figures) -> None:
+    header = (
+        "weights",
+        "time over FSDP2's",
+        "FSDP2",
+        "collectives",
+        "FSDP2",
+        "bytes sent",
+        "FSDP2",
+    )
+    add = figures.table("ranks", *header)
     for weights in ranks.Time.params[1]:
-        times = in_turns(ranks.Time, weights, rounds=30, clock=time.perf_counter)
-        ratio = times.ratio("offload", "FSDP2")
-        ours, theirs = (counts(ranks.Traffic, "cpu", weights, s) for s in ("offload", "FSDP2"))
-        figures.add(
-            "ranks",
-            weights,
-            *(f"{each['bytes_sent']:,.0f}" for each in (ours, theirs)),
-            *(each["collectives"] for each in (ours, theirs)),
-            f"{ratio} of {times.ms('FSDP2')}",
-            _met(ours["bytes_sent"] <= theirs["bytes_sent"] and ratio.median <= 1.1),
-        )
+        times = Turns(ranks.Time, weights).times(seconds=12)
+        found = [counts(ranks.Traffic, "cpu", weights, each) for each in ("offload", "FSDP2")]
+        traffic = (each[name] for name in ("collectives", "bytes_sent") for each in found)
+        add(weights, times.ratio("offload", "FSDP2"), _time(times, "FSDP2"), *traffic)
+
+
+def other_components(figures: Figures) -> None:
+    add = figures.table("components", "subject", "workload", "time over", "ratio")
+    for kind, workload, base, subjects in [
+        (components.Dataless, "4 layers without data", "plain meta", ["MetaTensor", "FakeTensor"]),
+        (components.Recording, "InputStorage, 64 MiB", "clone", ["put", "get"]),
+        (components.Inference, "100 `F.linear` of 8 by 8", "plain", ["InferenceParameter"]),
+    ]:
+        times = Turns(kind).times(seconds=2)
+        for subject in subjects:
+            add(subject, workload, f"{base}: {_time(times, base)}", times.ratio(subject, base))
+
+
+def growing(figures: Figures) -> None:
+    add = figures.table("growth", "what grows: job", "at 1x", "time", "Python calls", "peak memory")
+    for job in growth.JOBS:
+        times = Turns(growth.Time, job).times(seconds=1)
+        small, large = (counts(growth.Counts, "cpu", job, scale) for scale in (1, 10))
+        factors = (f"{large[name] / small[name]:.1f}" for name in ("calls", "peak_memory"))
+        add(job, f"{_time(times, 1)}, {small['peak_memory']:.2f} MiB", times.ratio(10, 1), *factors)
+
+
+def suite_speed(figures: Figures) -> None:
+    cases, seconds = suite.cases_and_cpu_seconds()
+    add = figures.table("suite", "cases", "CPU seconds", "cases a CPU second")
+    add(cases, f"{seconds:.1f}", round(cases / seconds))
 
 
 PARTS: dict[str, Callable[[Figures], None]] = {
     "hooks": hook_overhead,
+    "overlap": overlap,
     "moves": moves,
-    "cycle": cycle,
-    "distilgpt2": distilgpt2,
     "traffic": traffic,
-    "meta": meta_tensor,
-    "storage": input_storage,
-    "inference": inference_parameter,
-    "growth": growing,
+    "distilgpt2": distilgpt2,
     "ranks": sharded,
+    "components": other_components,
+    "growth": growing,
+    "suite": suite_speed,
 }

@@ -63,23 +63,24 @@ class _Counted:
         return float(measure.timed(self.pair, self.lane)["ratio"])
 
     @unit("calls")
-    def track_python_calls(self, name: str) -> int:
+    def track_python_calls(self, name: str) -> float:
         return self._count("python_calls")
 
     @unit("dispatches")
-    def track_dispatches(self, name: str) -> int:
+    def track_dispatches(self, name: str) -> float:
         return self._count("dispatches")
 
     @unit("allocations")
-    def track_allocations(self, name: str) -> int:
+    def track_allocations(self, name: str) -> float:
         return self._count("allocations")
 
     @unit("bytes")
-    def track_bytes_moved(self, name: str) -> int:
+    def track_bytes_moved(self, name: str) -> float:
         return self._count("bytes_moved")
 
-    def _count(self, count: str) -> int:
-        return measure.counts(self.pair.job, self.lane)[count]
+    def _count(self, count: str) -> float:
+        found, _ = measure.counts(self.pair.job, self.lane)
+        return found.get(count, math.nan)
 
 
 class _Timed(_Counted):

@@ -34,7 +34,9 @@ def bench(
     keys = [(task.subject, task.lane, name) for task in tasks for name in task.ops]
     if baseline:
         baseline.check_covers(keys)
-    if "--trace" in paths and not any(name.startswith("overlap") for *_, name in keys):
+    if "--trace" in paths and not any(
+        lane == "sim" and "overlap" in name for _, lane, name in keys
+    ):
         raise UsageError("--trace needs an overlap workload, which engines have on --device sim")
 
     benchmarks = []
@@ -74,7 +76,7 @@ def _publish(judgement: gate.Judgement, paths: Mapping[str, Path], baseline: Pat
             outputs.write(path, _RENDERERS[option](judgement))
         except OSError as error:
             failures.append(f"{option} {path} could not be written: {error.strerror}")
-    print(text.describe(judgement), flush=True)
+    console.show(text.describe(judgement))
     if failures:
         raise UsageError("; ".join(failures))
     return judgement.exit_status

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from tensorlaws._bench.workload import Step
-from tensorlaws._private.bench import watch_ops
+from tensorlaws._private.bench import holds_data, watch_ops
 
-_SIM = f"{Path(__file__).parents[1] / 'sim'}{os.sep}"
+_SIM = tuple(str(Path(__file__).parents[1] / start) for start in ("sim", "_private/sim"))
 _COPIES = ("copy_", "_to_copy", "clone")
 # For each collective: the argument that holds the whole tensor, and how often a rank in a ring
 # must send the other ranks' parts of it.
@@ -121,7 +121,9 @@ def host_tensor_changes(step: Step) -> list[int]:
     with _repeatably(), without_onednn, _without_stderr(), profile:
         step()
     assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events: list[Any] = [
+        event for event in profile.kineto_results.events() if event.name() == "[memory]"
+    ]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
@@ -147,12 +149,12 @@ class Ops:
         self.dispatches += 1
         if result is NotImplemented:
             return
-        name = op.overloadpacket.__name__
+        name = op.__name__.partition(".")[0]
         if name in _COPIES:
             self.bytes_moved += _nbytes(result)
         elif name == "_foreach_copy_":
             self.bytes_moved += _nbytes(args[0])
-        elif "c10d" in op.namespace and "wait" not in name:
+        elif "c10d" in str(op) and "wait" not in name:
             self.collectives += 1
             self.bytes_sent += _sent(name, args)
 
@@ -167,7 +169,7 @@ def _sent(collective: str, args: Any) -> int:
 
 def _nbytes(tensors: Any) -> int:
     if isinstance(tensors, torch.Tensor):
-        return tensors.numel() * tensors.element_size()
+        return tensors.numel() * tensors.element_size() * holds_data(tensors)
     return sum(map(_nbytes, tensors))
 
 
@@ -176,16 +178,3 @@ def ops(step: Step) -> Ops:
     with _repeatably(), watch_ops(found.note):
         step()
     return found
-
-
-def all_counts(step: Step, device: torch.device) -> dict[str, int]:
-    # Work that is done now and then, such as refilling a cache or logging, is no part of a step.
-    counts = {"python_calls": min(python_calls(step) for _ in range(3))}
-    counts["allocations"] = allocations(step, device)
-    if device.type not in ("cpu", "meta"):
-        counts["peak_bytes"] = peak_bytes(step, device)
-    seen = ops(step)  # last, since a subject may leave its fast path under a dispatch mode
-    counts |= {"dispatches": seen.dispatches, "bytes_moved": seen.bytes_moved}
-    if seen.collectives:
-        counts |= {"collectives": seen.collectives, "bytes_sent": seen.bytes_sent}
-    return counts

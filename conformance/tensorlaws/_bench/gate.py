@@ -91,9 +91,8 @@ def judge(run: Run, baseline: Baseline | None) -> Judgement:
     for benchmark in run.benchmarks:
         if not benchmark.suite_error:
             judgement.failures += _failures(benchmark, earlier.get(benchmark.key))
-    measured = {b.key[:2] for b in run.benchmarks if b.verdict == "pass" or b.suite_error}
-    for subject, lane in dict.fromkeys(benchmark.key[:2] for benchmark in run.benchmarks):
-        if (subject, lane) not in measured:
+    for (subject, lane), group in run.by_subject_and_lane().items():
+        if not any(benchmark.verdict == "pass" or benchmark.suite_error for benchmark in group):
             detail = "none of its workloads gave a right result"
             judgement.failures.append(Failure("NOTHING MEASURED", (subject, lane, ""), detail))
     if baseline is not None:
@@ -108,6 +107,8 @@ def _failures(now: Benchmark, before: Benchmark | None) -> Iterator[Failure]:
     elif before is not None and before.verdict == "pass":
         if now.verdict != "pass":
             yield Failure("LOST", now.key, f"the baseline measured it, and now: {now.message}")
+        elif "dispatches" in before.counts.keys() - now.counts.keys():
+            yield Failure("LOST", now.key, now.message)
         elif risen := _changes(now, before, sign=1):
             yield Failure("COSTS MORE", now.key, "; ".join(risen))
 

@@ -13,7 +13,7 @@ from tensorlaws._bench.results import Benchmark
 from tensorlaws._bench.workload import Build, Job, Workload
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Finding, Unfit, Waived, Wrong, summary
-from tensorlaws._core.lane import Lane
+from tensorlaws._core.lane import ACCELERATORS, Lane
 from tensorlaws._core.subject import KNOWN_KEY, Subject
 
 # These are the warm-up too. An engine learns the order of its weights from the first steps, and
@@ -75,9 +75,22 @@ def blaming(subject: Subject, call: str) -> Iterator[None]:
         raise subject._judge_error(error, call) from error  # type: ignore[arg-type]
 
 
-def counts(job: Job, lane: Lane) -> dict[str, int]:
+def counts(job: Job, lane: Lane) -> tuple[dict[str, int], str]:
+    """The counts of a step, and why some are missing, if they are."""
     with job.context():
-        return counters.all_counts(job.step, lane.device)
+        # Work that is done now and then, such as refilling a cache or logging, is left out.
+        found = {"python_calls": min(counters.python_calls(job.step) for _ in range(3))}
+        found["allocations"] = counters.allocations(job.step, lane.device)
+        if lane.name in ACCELERATORS:
+            found["peak_bytes"] = counters.peak_bytes(job.step, lane.device)
+        try:  # last, since a subject may leave its fast path under a dispatch mode
+            ops = counters.ops(job.step)
+        except Exception as error:
+            return found, f"its ops were not counted: a dispatch mode gave {summary(error)}"
+    found |= {"dispatches": ops.dispatches, "bytes_moved": ops.bytes_moved}
+    if ops.collectives:
+        found |= {"collectives": ops.collectives, "bytes_sent": ops.bytes_sent}
+    return found, ""
 
 
 def timed(pair: Pair, lane: Lane, beat: Heartbeat = _nothing) -> dict[str, Any]:
@@ -135,9 +148,9 @@ def measure(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat) -
         beat()
         # Counts come before times, whose number of steps depends on the machine.
         with blaming(subject, "a counted step"):
-            own_counts = counts(pair.job, lane)
+            own_counts, gap = counts(pair.job, lane)
         beat()
-        plain_counts = counts(pair.plain, lane)
+        plain_counts, _ = counts(pair.plain, lane)
         beat()
         with blaming(subject, "a timed step"):
             times = modelled(pair, workload) if lane.name == "sim" else timed(pair, lane, beat)
@@ -146,6 +159,7 @@ def measure(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat) -
     if lane.name == "sim":
         own_counts["modelled_ns"] = round(times["seconds"] * 1e9)
         plain_counts["modelled_ns"] = round(times["plain_seconds"] * 1e9)
+    times["message"] = gap or times.get("message", "")
     return Benchmark(*key, counts=own_counts, plain_counts=plain_counts, **times)
 
 

@@ -1,7 +1,6 @@
 """A run as one HTML page, with no scripts and nothing to fetch."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -10,8 +9,7 @@ import jinja2
 
 from tensorlaws._bench import text
 from tensorlaws._bench.gate import Judgement
-from tensorlaws._bench.results import Benchmark
-from tensorlaws._report.model import grouped
+from tensorlaws._bench.results import Benchmark, Run
 from tensorlaws._report.text import printable
 
 
@@ -41,9 +39,9 @@ def _percent(ratio: float, ticks: list[float]) -> float:
     return round(6 + 88 * share, 2)
 
 
-def _tables(benchmarks: Iterable[Benchmark]) -> list[_Table]:
+def _tables(run: Run) -> list[_Table]:
     tables: list[_Table] = []
-    for (subject, lane), group in grouped(benchmarks, lambda each: each.key[:2]).items():
+    for (subject, lane), group in run.by_subject_and_lane().items():
         column = {benchmark.workload: benchmark for benchmark in group}
         alike = [t for t in tables if t.lane == lane and not column.keys().isdisjoint(t.workloads)]
         if alike:
@@ -79,7 +77,7 @@ def to_html(judgement: Judgement) -> str:
     page = environment.from_string(source).render(
         judgement=judgement,
         legend=text.legend(judgement),
-        tables=_tables(benchmarks),
+        tables=_tables(judgement.run),
         failing={failure.key for failure in judgement.failures},
         timelines=sorted((b for b in benchmarks if b.trace), key=lambda b: b.workload),
     )

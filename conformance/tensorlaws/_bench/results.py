@@ -49,6 +49,12 @@ class Run:
     libraries: dict[str, dict[str, str]]  # versions, by subject
     versions: dict[str, str] = field(default_factory=installed_versions)
 
+    def by_subject_and_lane(self) -> dict[tuple[str, str], list[Benchmark]]:
+        groups: dict[tuple[str, str], list[Benchmark]] = {}
+        for benchmark in self.benchmarks:
+            groups.setdefault((benchmark.subject, benchmark.device), []).append(benchmark)
+        return groups
+
     def to_json(self) -> str:
         """One benchmark a line, so that two files can be compared with diff."""
         head = {"format": FORMAT, **vars(self)}

@@ -4,7 +4,7 @@ import textwrap
 
 from tensorlaws._bench.gate import Judgement
 from tensorlaws._bench.results import Benchmark
-from tensorlaws._report.model import grouped, list_versions
+from tensorlaws._report.model import list_versions
 from tensorlaws._report.text import one_line, printable
 
 COLUMNS = ("python_calls", "dispatches", "allocations", "bytes_moved")
@@ -35,7 +35,7 @@ def _table(benchmarks: list[Benchmark]) -> str:
     rows = {"workload": ["ratio", "a step", *(name.replace("_", " ") for name in COLUMNS)]}
     for each in benchmarks:
         if each.verdict == "pass":
-            counts = (f"{each.counts[name]:,}" for name in COLUMNS)
+            counts = (f"{each.counts[name]:,}" if name in each.counts else "-" for name in COLUMNS)
             rows[each.workload] = [outcome(each), duration(each.seconds or 0), *counts]
     widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]
     first = max(len(name) for name in ["workload", *(each.workload for each in benchmarks)])
@@ -55,17 +55,12 @@ def _table(benchmarks: list[Benchmark]) -> str:
 def legend(judgement: Judgement) -> list[str]:
     """How to read the figures, and what they were taken with."""
     run = judgement.run
-    lines = []
-    if any(b.ratio is not None and not b.modelled for b in run.benchmarks):
-        lines.append("A ratio is the subject's time over plain torch's, with its quartiles.")
+    lines = ["A ratio is the subject's time over plain torch's, with its quartiles."]
     if any(benchmark.modelled for benchmark in run.benchmarks):
-        lines.append(
-            "Times on sim are modelled: kernels and copies take time, and Python takes none. "
-            "A ratio is the subject's time over plain torch's."
-        )
+        lines.append("Times on sim are modelled: kernels and copies take time, and Python none.")
     if any(benchmark.trace for benchmark in run.benchmarks):
         lines.append(
-            "An overlap ratio is the step over the larger of its compute and its transfer: "
+            "There, an overlap ratio is the step over the larger of its compute and its transfer: "
             "1.0 is perfect, and blocking copies give about 2."
         )
     versions = dict(run.versions)
@@ -79,7 +74,7 @@ def describe(judgement: Judgement) -> str:
     entries = [(f.kind, f.key, f.detail) for f in judgement.failures]
     entries += [("BUG IN TENSORLAWS", b.key, b.message) for b in benchmarks if b.suite_error]
     parts = [
-        *map(_table, grouped(benchmarks, lambda benchmark: benchmark.key[:2]).values()),
+        *map(_table, judgement.run.by_subject_and_lane().values()),
         *(
             f"{one_line(kind)}  {'  '.join(map(one_line, key)).rstrip()}\n"
             + textwrap.indent(detail, "  ")

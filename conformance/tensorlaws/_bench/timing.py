@@ -57,7 +57,9 @@ def in_turns(
             return max(clock() - start, 1e-9) / steps
 
     with without_collector():
-        first = {key: min(sample(key, 1), sample(key, 1)) for key in jobs}
+        first = {key: sample(key, 1) for key in jobs}
+        if _agreed(sum(first.values()) < seconds):  # a short sample is easily spoilt
+            first = {key: min(first[key], sample(key, 1)) for key in jobs}
     steps = {key: _agreed(math.ceil(min(SAMPLE_SECONDS / first[key], 1000))) for key in jobs}
     rounds = _agreed(int(seconds / sum(steps[key] * first[key] for key in jobs)))
     order = list(jobs)
@@ -75,6 +77,6 @@ def _agreed(number: int) -> int:
     """The first rank's number. Ranks that took different numbers of steps would wait for ever."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return number
-    shared = torch.tensor(number)
+    shared = torch.tensor(int(number))
     dist.broadcast(shared, src=0)
     return int(shared)

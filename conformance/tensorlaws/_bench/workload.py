@@ -37,4 +37,6 @@ class Workload:
     promises: tuple[str, ...] = ()  # a subject that waives one of these is not measured
     lanes: tuple[str, ...] = WITH_DATA
     op: str | None = None  # as ``tolerance`` and ``known`` name it
-    overlaps: bool = False  # its ratio is over the busiest resource, and not over plain torch
+    overlaps: bool = (
+        False  # on sim, its ratio is over the busiest resource, and not over plain torch
+    )

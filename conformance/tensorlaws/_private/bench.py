@@ -7,7 +7,19 @@ from typing import Any
 import torch
 
 from tensorlaws._private import torch_name
-from tensorlaws._private.offload import without_overrides
+
+_FakeTensor = torch_name("torch._subclasses.fake_tensor:FakeTensor")
+_without_overrides = torch_name("torch._C:DisableTorchFunction")
+
+
+def holds_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, _FakeTensor))
+
+
+def _dispatches_itself(kind: type[torch.Tensor]) -> bool:
+    """A FakeTensor leaves the work to its mode."""
+    is_own = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return is_own and not issubclass(kind, _FakeTensor)
 
 
 def watch_ops(on_op: Callable[[Any, Any, Any], None]) -> AbstractContextManager[Any]:
@@ -26,9 +38,9 @@ def watch_ops(on_op: Callable[[Any, Any, Any], None]) -> AbstractContextManager[
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            is_plain = all(kind is torch.Tensor for kind in types)
-            with without_overrides():  # they have had their turn, and must not get a second
-                result = op(*args, **(kwargs or {})) if is_plain else NotImplemented
+            with _without_overrides():  # they have had their turn, and must not get a second
+                defers = any(map(_dispatches_itself, types))
+                result = NotImplemented if defers else op(*args, **(kwargs or {}))
                 on_op(op, args, result)
             return result
 

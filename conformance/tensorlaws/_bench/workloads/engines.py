@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tensorlaws._bench.workload import Build, Job, Workload
 from tensorlaws._bench.workloads import models
 from tensorlaws._core.compare import Comparison, record
+from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._kinds.offload.subject import OffloadSubject
 
 MIB = 2**20
@@ -58,7 +59,7 @@ def training(loss: Callable[[], Tensor], optimizer: Any) -> Job:
 
 def stack(subject: OffloadSubject, device: torch.device, evicting: bool, backward: bool) -> Job:
     """Layers too small to hide the cost of a hook."""
-    model = models.linears(STACK_LAYERS, width=8)
+    model: nn.Module = models.linears(STACK_LAYERS, width=8)
     x = torch.randn(4, 8).to(device)
     model = manage(subject, model, device, 0.5) if evicting else subject.manage(model, device, MIB)
     if not backward:
@@ -171,8 +172,9 @@ def overlap(subject: OffloadSubject, device: torch.device, trains: bool) -> Job:
 
     Training triples both: the weights come up twice, and their gradients go down.
     """
-    model = manage(subject, models.linears(layers=30, width=128), device, 1 / 6)
-    x = torch.randn(BALANCED_ROWS, 128, generator=_seeded()).to(device)
+    width = 128 if device.type == "sim" else 2048  # a real kernel must outlast its launch
+    model = manage(subject, models.linears(layers=30, width=width), device, 1 / 6)
+    x = torch.randn(BALANCED_ROWS, width, generator=_seeded()).to(device)
     if not trains:
         return inference(model, x)
     optimizer = optimizer_for(subject, model, torch.optim.SGD, lr=0.01)
@@ -198,7 +200,7 @@ def _moves(name: str, writes: bool, *promises: str) -> Workload:
     return Workload(name, partial(moves, writes=writes), plain, promises)
 
 
-_MODELLED: dict[str, Any] = {"lanes": ("sim",), "overlaps": True}
+_OVERLAP: dict[str, Any] = {"lanes": ACCELERATORS, "overlaps": True}
 
 WORKLOADS = [
     _stack("hooks.resident.forward", evicting=False, backward=False),
@@ -211,6 +213,6 @@ WORKLOADS = [
     _beside_plain("transformer.training", encoder_training, "training"),
     _beside_plain("autocast.training", partial(encoder_training, autocast=True), "training"),
     _beside_plain("experts.token", experts),
-    _beside_plain("overlap.inference", partial(overlap, trains=False), **_MODELLED),
-    _beside_plain("overlap.training", partial(overlap, trains=True), "training", **_MODELLED),
+    _beside_plain("overlap.inference", partial(overlap, trains=False), **_OVERLAP),
+    _beside_plain("overlap.training", partial(overlap, trains=True), "training", **_OVERLAP),
 ]

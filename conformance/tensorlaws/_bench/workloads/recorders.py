@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._bench.workload import Job, Workload
+from tensorlaws._bench.workload import Build, Job, Workload
 from tensorlaws._core.compare import record
 from tensorlaws._subjects.recorder import RecorderSubject
 
@@ -48,7 +48,7 @@ def call(
 
 
 def _workload(name: str, **options: Any) -> Workload:
-    build = partial(call, **options)
+    build: Build = partial(call, **options)
     return Workload(name, build, lambda _, device: build(PLAIN, device))
 
 

@@ -106,8 +106,8 @@ class PlainOperands(Operands):
             return Comparison(allowed.get(op, _ROUND_TRIP_ERROR), whole_model=True)
         rounding = 0.0
         if self.device.type != "meta" and self.values.is_floating_point():
-            error = (self.x.detach().double() - self.values.double()).abs().max()
-            rounding = float(error / self.values.abs().max())
+            held, given = self.x.detach().double(), self.values.detach().double()
+            rounding = float((held - given).abs().max() / given.abs().max())
         precision = TOLERANCES.get(self.values.dtype, 0)
         return Comparison(allowed.get(op, allowed.get("*")), precision, rounding)
 
@@ -189,11 +189,10 @@ def _require_gradients(operands: Operands) -> None:
 
 
 def _move(operands: Operands) -> Step:
-    """To the host and back. Without an accelerator, a copy on the same device."""
+    """To the host and back. Without an accelerator, plain torch has nothing to do."""
     x, device = operands.x, operands.device
-    if device.type in ("cpu", "meta"):
-        return lambda: x.to(device, copy=True)
-    return lambda: x.to("cpu").to(device)
+    host = "meta" if device.type == "meta" else "cpu"
+    return lambda: x.to(host).to(device)
 
 
 def _save(operands: Operands) -> Step:

@@ -1,0 +1,33 @@
+"""Adapters for the engines that the benchmarks compare."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from asv_benchmarks._lookup import need, reference
+from tensorlaws import OffloadSubject
+
+
+class Reference:
+    """`offload()` with these options. It keeps the handle of the last model that it managed."""
+
+    def __init__(self, **options: Any) -> None:
+        self._offload, self._options = reference("offload"), options
+        self.subject = OffloadSubject(
+            name="offload", manage=self._manage, optimizer=self._optimizer
+        )
+
+    def _manage(self, module: nn.Module, device: torch.device, budget: int) -> nn.Module:
+        self.handle = self._offload(module, device, budget, **self._options)
+        return module
+
+    def _optimizer(self, module: nn.Module, kind: Any, **options: Any) -> Any:
+        return self.handle.optimizer(kind, **options)
+
+
+def other(library: str) -> OffloadSubject:
+    """The adapter that conformance/field has for "accelerate" or "diffusers"."""
+    need(library, "__version__")
+    name = {"accelerate": "accelerate", "diffusers": "group_offloading"}[library]
+    return need(f"field.{library}_subjects", name)

@@ -1,0 +1,166 @@
+"""`tensorlaws bench` from end to end."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tensorlaws._bench import run as running
+from tensorlaws._run.pool import SuiteError
+from test_command import run  # noqa: F401
+
+SUBJECTS = Path(__file__).with_name("bench_subjects.py")
+WATCHED = f"{SUBJECTS}:watched"
+TWO = ["--workload", "add.small", "--workload", "relu.small"]
+
+
+@pytest.fixture
+def bench(run, monkeypatch):  # noqa: F811
+    def bench(*arguments, trouble=""):
+        monkeypatch.setenv("TROUBLE", trouble)
+        return run("bench", *arguments)
+
+    return bench
+
+
+def rows(name="bench.json"):
+    saved = json.loads(Path(name).read_text())
+    assert saved["format"] == 1
+    return {row["workload"]: row for row in saved["benchmarks"]}
+
+
+def test_ratios_and_counts_are_shown_and_written(bench):
+    status, out, err = bench(SUBJECTS, *TWO, "--json", "bench.json", "--html", "bench.html")
+    assert status == 0
+    assert out.endswith("OK: 4 of 4 workloads measured\n")
+    assert "[1/4] watched  add.small  cpu: " in err
+    row = rows()["add.small"]
+    low, high = row["quartiles"]
+    assert 0 < low <= row["ratio"] <= high
+    assert (row["device"], row["modelled"]) == ("cpu", False)
+    assert row["counts"].pop("python_calls") > row["plain_counts"].pop("python_calls")
+    assert row["counts"] == {"allocations": 1, "dispatches": 1, "bytes_moved": 0}
+    page = Path("bench.html").read_text()
+    assert page.count('<table class="ratios">') == 1
+    assert page.count('<svg class="plot"') == 4
+    assert "&lt;b&gt;odd&lt;/b&gt; &amp; co" in page
+
+
+def test_a_baseline_gates_on_counts(bench):
+    assert bench(WATCHED, *TWO, "--json", "bench.json")[0] == 0
+    saved = Path("bench.json").read_bytes()
+    for trouble, status, words in [
+        ("", 0, "NO COUNT ROSE"),
+        ("few calls", 0, "NO COUNT ROSE"),
+        ("calls", 1, "COSTS MORE  watched  cpu  add.small\n  python_calls rose from"),
+        ("copies", 1, "bytes_moved rose from 0 to 32"),
+        ("refuses", 1, "LOST  watched  cpu  add.small"),
+    ]:
+        files = ["--baseline", "bench.json", *["--json", "bench.json"] * status]
+        outcome = bench(WATCHED, *TWO, *files, trouble=trouble)
+        assert (outcome[0], words in outcome[1]) == (status, True), outcome
+    assert Path("bench.json").read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    ("trouble", "status", "verdict", "words"),
+    [
+        ("wrong", 1, "wrong", "plain torch gives"),
+        ("refuses", 0, "unsupported", "no <sums> here"),
+        ("raises", 1, "crash", "TypeError"),
+        ("exits", 1, "crash", "killed the process (exit status 7)"),
+    ],
+)
+def test_a_workload_that_fails_gets_no_ratio(bench, trouble, status, verdict, words):
+    assert bench(WATCHED, *TWO, "--json", "bench.json", trouble=trouble)[0] == status
+    add, relu = rows().values()
+    assert (add["verdict"], add["ratio"], add["counts"]) == (verdict, None, {})
+    assert words in add["message"]
+    assert relu["ratio"] > 0
+    assert bench(WATCHED, *TWO, "--baseline", "bench.json", trouble=trouble)[0] == 0
+
+
+def test_an_op_that_hangs_is_waited_for_once(bench):
+    arguments = ["--workload", "add.*", "--timeout", 1, "--json", "bench.json"]
+    assert bench(WATCHED, *arguments, trouble="hangs")[0] == 1
+    small, large = rows().values()
+    assert "did not end within 1 s (in <lambda>, at bench_subjects.py:" in small["message"]
+    assert large["message"] == "not tried, as add.small hung"
+
+
+def test_a_changed_setting_ends_with_its_workload(bench):
+    arguments = [WATCHED, "--workload", "add.small", "--workload", "wrap.small", "--json"]
+    bench(*arguments, "bench.json")
+    bench(*arguments, "after.json", trouble="sets dtype")
+    assert rows("after.json")["wrap.small"]["plain_counts"] == rows()["wrap.small"]["plain_counts"]
+
+
+def test_a_subject_that_refuses_everything_fails(bench):
+    status, out, _ = bench(WATCHED, "--workload", "add.*", trouble="refuses")
+    assert status == 1
+    assert "NOTHING MEASURED  watched  cpu" in out
+
+
+def test_a_bug_in_the_suite_costs_one_workload(bench, monkeypatch):
+    def measured(team, task, name, timeout, real=running._measured):
+        if name == "add.small":
+            raise SuiteError("Traceback: planted")
+        return real(team, task, name, timeout)
+
+    monkeypatch.setattr(running, "_measured", measured)
+    status, out, _ = bench(WATCHED, *TWO, "--json", "bench.json")
+    assert (status, "planted" in out) == (3, True)
+    assert [row["suite_error"] for row in rows().values()] == [True, False]
+
+
+OTHER_ROW = {"subject": "other", "device": "cpu", "workload": "add.small", "counts": {}}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "baseline", "words"),
+    [
+        (["absent.py"], None, "there is no file absent.py"),
+        ([WATCHED, "--workload", "ad"], None, "--workload ad matches none of: add.small"),
+        ([WATCHED, "--trace", "t.json"], None, "--trace needs an overlap workload"),
+        ([WATCHED, "--json", "absent/b.json"], None, "there is no folder"),
+        ([WATCHED, "--json", SUBJECTS], None, "would overwrite the file given as a target"),
+        (["tensorlaws_impl.subjects:offload", "--device", "meta"], None, "no workload applies"),
+        ([WATCHED, "--baseline", "absent.json"], None, "cannot be read"),
+        ([WATCHED, "--html", "b.json"], {"benchmarks": []}, "would overwrite the baseline"),
+        ([WATCHED], {"results": []}, "give what `tensorlaws bench --json` wrote"),
+        ([WATCHED], {"format": 2, "benchmarks": []}, "upgrade tensorlaws"),
+        ([WATCHED], {"benchmarks": [OTHER_ROW]}, "it holds other on cpu"),
+        ([WATCHED], {"benchmarks": [OTHER_ROW] * 2}, "is there twice"),
+        ([WATCHED], {"benchmarks": [OTHER_ROW | {"counts": {"a": "1"}}]}, "must be an integer"),
+    ],
+)
+def test_wrong_usage_is_told_before_the_run(bench, arguments, baseline, words):
+    if baseline is not None:
+        Path("b.json").write_text(json.dumps({"format": 1, **baseline}))
+        arguments = [*arguments, "--baseline", "b.json"]
+    status, out, err = bench(*arguments)
+    assert (status, out) == (2, "")
+    assert words in err
+
+
+def test_a_subject_with_ranks_runs_on_the_fewest(bench):
+    arguments = ["--workload", "hooks.evicting.forward", "--json", "bench.json"]
+    assert bench("tensorlaws_impl.subjects:sharded", *arguments)[0] == 0
+    [row] = rows().values()
+    assert row["ranks"] == 2
+    assert row["counts"]["collectives"] > 0
+
+
+@pytest.mark.lanes("sim")
+def test_overlap_is_modelled_drawn_and_traced(bench):
+    files = ["--json", "bench.json", "--html", "bench.html", "--trace", "trace.json"]
+    arguments = ["--device", "sim", "--workload", "overlap.inference", *files]
+    status, out, _ = bench("tensorlaws_impl.subjects:offload", *arguments)
+    [row] = rows().values()
+    assert (status, row["modelled"]) == (0, True)
+    assert f"{row['ratio']:.2f} (modelled)" in out
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    spans = [event for event in events if event["ph"] == "X"]
+    assert "offload, overlap.inference: sim, modelled" in events[0]["args"]["name"]
+    assert max(s["ts"] + s["dur"] for s in spans) == pytest.approx(4e6 * row["seconds"], rel=1e-3)
+    assert Path("bench.html").read_text().count("</title></rect>") == len(spans)

@@ -1,0 +1,195 @@
+"""The workloads, the counters and the timer, in this process."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.testing._internal.two_tensor import TwoTensor
+
+from bench_subjects import adapt, watched
+from tensorlaws import OffloadSubject
+from tensorlaws._bench import counters, measure, timing
+from tensorlaws._bench.asv import asv_suite
+from tensorlaws._bench.workload import Job
+from tensorlaws._bench.workloads import workloads_for
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import Wrong
+from tensorlaws._core.lane import open_lane
+from tensorlaws_impl import subjects
+
+
+@pytest.fixture
+def lane(device, monkeypatch):
+    monkeypatch.setattr(measure, "SECONDS", 0)
+    return open_lane(device.type)
+
+
+def measured(subject, name, lane):
+    return measure.measure(subject, workloads_for(subject, lane.name)[name], lane, lambda: None)
+
+
+@pytest.mark.lanes("cpu", "meta", "sim", "cuda")
+@pytest.mark.parametrize(
+    "name", ["inference_parameter", "meta_tensor_cuda", "input_storage", "stateful_tensor"]
+)
+def test_the_reference_is_right_on_each_small_workload(name, lane):
+    subject = getattr(subjects, name)
+    for workload in workloads_for(subject, lane.name).values():
+        if "large" not in workload.name:
+            measure.checked(subject, workload, lane)
+
+
+@pytest.mark.lanes("cpu", "sim", "cuda")
+@pytest.mark.parametrize("name", list(workloads_for(subjects.offload, "cpu")))
+def test_the_engine_is_right_on_each_workload(name, lane):
+    assert measure.checked(subjects.offload, workloads_for(subjects.offload, lane.name)[name], lane)
+
+
+def test_a_quantizers_rounding_is_no_fault(lane):
+    subject = adapt(wrap=lambda t: watched.wrap((t * 8).round() / 8), shapes=[(8, 16)])
+    for name in ("wrap.large", "linear.large", "mul_.small"):
+        assert measured(subject, name, lane).verdict == "pass"
+    doubling = adapt(wrap=lambda t: watched.wrap(t * 2))
+    assert measured(doubling, "wrap.small", lane).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "verdict", "words"),
+    [
+        ({"waives": {"in-place": "frozen"}}, "mul_.small", "unsupported", "in-place: frozen"),
+        ({"accepts": lambda t: t.numel() < 99}, "add.large", "not_exercised", "larger than (4, 6)"),
+        ({"shapes": [(6,)]}, "linear.small", "not_exercised", "no matrix"),
+        ({"accepts": lambda t: t.dtype == torch.int8}, "softmax.small", "not_exercised", "rejects"),
+        ({"known": {"dispatch.opinfo[add]": "a bug"}}, "add.small", "known", "plain torch gives"),
+        ({"known": {"dispatch.opinfo[add]@sim": "a bug"}}, "add.small", "wrong", "plain torch"),
+    ],
+)
+def test_a_workload_without_a_ratio_says_why(lane, monkeypatch, options, name, verdict, words):
+    monkeypatch.setenv("TROUBLE", "wrong")
+    benchmark = measured(adapt(**options), name, lane)
+    assert (benchmark.verdict, benchmark.ratio) == (verdict, None)
+    assert words in benchmark.message
+
+
+def test_an_engine_that_goes_wrong_once_it_has_learned_is_not_timed(lane):
+    def manage(module, device, budget):
+        passes = []
+        module.register_forward_hook(lambda m, x, y: passes.append(0) or y * (len(passes) < 4))
+        return module
+
+    benchmark = measured(OffloadSubject(name="late", manage=manage), "transformer.token", lane)
+    assert (benchmark.verdict, benchmark.message[:6]) == ("wrong", "step 4")
+
+
+def test_an_optimizer_that_does_nothing_is_not_timed(lane):
+    idle = OffloadSubject(
+        name="idle",
+        manage=lambda module, device, budget: module,
+        optimizer=lambda model, kind, **options: kind(model.parameters(), lr=0),
+    )
+    assert measured(idle, "transformer.training", lane).verdict == "wrong"
+
+
+@pytest.mark.lanes("cpu", "sim")
+def test_counts_are_the_same_each_time(lane):
+    first, second = (measured(subjects.offload, "hooks.evicting.backward", lane) for _ in range(2))
+    assert first.counts == second.counts
+    assert first.counts["bytes_moved"] > first.plain_counts["bytes_moved"]
+
+
+def test_a_subject_that_fails_under_a_dispatch_mode_keeps_its_ratio(lane, monkeypatch):
+    monkeypatch.setattr(counters, "ops", lambda step: 1 / 0)
+    benchmark = measured(watched, "add.small", lane)
+    assert benchmark.ratio > 0
+    assert list(benchmark.counts) == ["python_calls", "allocations"]
+    assert "ops were not counted" in benchmark.message
+
+
+def blocking(module, device, budget):
+    """Each layer's weights come just before it runs, on its own stream."""
+    for layer in module:
+        weight, bias = layer.weight, layer.bias
+        layer.forward = lambda x, w=weight, b=bias: torch.addmm(b.to(device), x, w.to(device).t())
+    return module
+
+
+@pytest.mark.lanes("sim")
+def test_blocking_copies_give_an_overlap_of_two(lane):
+    benchmark = measured(OffloadSubject(name="b", manage=blocking), "overlap.inference", lane)
+    assert benchmark.ratio == pytest.approx(2, abs=0.03)
+
+
+@pytest.mark.lanes("sim")
+def test_an_engine_that_moves_nothing_is_told_so(lane):
+    keeping = OffloadSubject(name="k", manage=lambda module, device, budget: module.to(device))
+    benchmark = measured(keeping, "overlap.inference", lane)
+    assert (benchmark.ratio, benchmark.message[:20]) == (1, "nothing was uploaded")
+
+
+@pytest.mark.lanes("cpu", "sim")
+def test_calls_are_counted_exactly_and_without_those_of_sim(device):
+    def inner():
+        return len("")
+
+    x = torch.ones(2, device=device, requires_grad=True)
+    assert counters.python_calls(lambda: None) == 0
+    assert counters.python_calls(lambda: (inner(), inner())) == 4
+    assert counters.python_calls(lambda: torch.relu(x)) == 1
+    without_hook = counters.python_calls(lambda: torch.autograd.grad(x.sum(), x))
+    x.register_hook(lambda grad: inner() or None)
+    assert counters.python_calls(lambda: torch.autograd.grad(x.sum(), x)) == without_hook + 3
+
+
+@pytest.mark.lanes("cpu", "sim", "cuda")
+def test_allocations_are_counted_exactly(device, capfd):
+    x = torch.ones(8, device=device)
+    assert counters.allocations(lambda: x.add_(x)[1:], device) == 0
+    assert counters.allocations(lambda: (x + x) * x, device) == 2
+    assert capfd.readouterr().err == ""
+
+
+def test_ops_inside_a_subclass_are_counted():
+    x = TwoTensor(torch.ones(8), torch.ones(8))
+    assert dataclasses.astuple(counters.ops(x.clone)) == (3, 64, 0, 0)
+    assert counters.ops(lambda: torch.nn.Parameter(x.a).data.to("meta")).bytes_moved == 0
+
+
+def test_a_slow_spell_hits_both_sides_and_the_device_is_waited_for():
+    now, queued, samples = 0.0, 0.0, 0
+
+    def step(seconds):
+        nonlocal queued
+        queued += seconds * (5 if 20 < samples < 41 else 1)
+
+    def wait():
+        nonlocal now, queued, samples
+        now, queued, samples = now + queued, 0, samples + 1
+
+    jobs = {"slow": Job(lambda: step(0.003)), "quick": Job(lambda: step(0.001))}
+    times = timing.in_turns(jobs, wait, seconds=0.05, clock=lambda: now)
+    assert max(times["quick"]) == pytest.approx(0.005)
+    assert timing.Ratio.of(times["slow"], times["quick"]) == pytest.approx((3, 3, 3))
+
+
+def test_asv_gets_the_same_workloads_and_counts(lane, monkeypatch):
+    suite = asv_suite(watched)
+    assert (suite.__name__, suite.params) == ("watched", (list(workloads_for(watched, "cpu")),))
+    for count, value in measured(watched, "clone.small", lane).counts.items():
+        benchmarks = suite()
+        benchmarks.setup("clone.small")
+        assert getattr(benchmarks, f"track_{count}")("clone.small") == value
+    benchmarks.time_step("clone.small")
+    assert benchmarks.track_ratio("clone.small") > 0
+    for trouble, error in [("refuses", NotImplementedError), ("wrong", Wrong)]:
+        monkeypatch.setenv("TROUBLE", trouble)
+        with pytest.raises(error):
+            suite().setup("add.small")
+
+
+def test_asv_names_stay_apart():
+    suites = [asv_suite(adapt("int8 (sym)")), asv_suite(adapt("int8 [sym]"))]
+    suites += [asv_suite(watched), asv_suite(watched, device="sim")]
+    assert len({suite.__name__ for suite in suites if suite.__name__.isidentifier()}) == 4
+    assert not hasattr(suites[-1], "time_step")
+    with pytest.raises(UsageError, match="takes one subject"):
+        asv_suite([watched])
