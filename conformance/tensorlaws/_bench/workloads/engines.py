@@ -108,7 +108,8 @@ def bare_moves(
     homes = [weight.detach() for weight in models.Ballasts(chunks, size).parameters()]
     if device.type != "cpu":
         homes = [home.pin_memory() for home in homes]
-    buffer, one = torch.empty_like(homes[0], device=device), torch.ones(1, device=device)
+    layer, one = models.Ballast(size, 0.0).to(device), torch.ones(1, device=device)
+    buffer = layer.weight
     index, out = _index_and_out(chunks, device)
 
     def step() -> Tensor:
@@ -116,8 +117,10 @@ def bare_moves(
             buffer.copy_(home, non_blocking=True)
             if writes:
                 buffer.put_(index, one, accumulate=True)
+                torch.take(buffer, index, out=place)
                 home.copy_(buffer, non_blocking=True)
-            torch.take(buffer, index, out=place)
+            else:
+                layer(index, place)
         return out
 
     return Job(step)
