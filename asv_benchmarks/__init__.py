@@ -12,6 +12,8 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "conformance"))
+_ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(_ROOT / "conformance"))
+sys.path.append(str(_ROOT))  # asv finds this package in a way of its own, which ranks do not know
 # A library may ask at import whether there is a GPU. Unless NVML answers, no fork can then use it.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
