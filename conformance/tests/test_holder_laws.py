@@ -13,7 +13,7 @@ from tensorlaws._run.supervisor import supervisor
 
 # These have nothing to judge in a subject that lacks what they look at.
 IDLE = {"recorder.memory_format", "recorder.sparse_and_nested"}
-IDLE |= {"state.byte_counts", "state.copy_payload"}
+IDLE |= {"state.byte_counts", "state.copy_payload", "state.queries"}
 
 
 @pytest.mark.lanes("cpu", "sim", "cuda")
@@ -39,6 +39,13 @@ def test_an_independent_subject_passes(subject, device, profile):
         ({"methods": {"free": "drop"}}, "methods has the key 'free'"),
         ({"methods": {"payload": None}}, "every law needs it"),
         ({"methods": {**slot.methods, "payload": "phase"}}, "must give a Tensor, not str"),
+        (
+            {"methods": {**slot.methods, "move_to": len}},
+            r"methods\['move_to'\] must take the holder",
+        ),
+        ({"methods": {**slot.methods, "state": len}}, r"methods\['state'\] raised TypeError"),
+        ({"states": {0: "empty"}}, "states must have names as its keys"),
+        ({"free": "HOLD"}, "free='HOLD' has no payload"),
         ({"states": None}, "its state is no enum member"),
         ({"states": ["empty"]}, "states must be an enum"),
         ({"hold": "RESTING"}, "it has no state RESTING: set hold="),

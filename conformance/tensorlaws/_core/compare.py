@@ -1,5 +1,6 @@
 """Records of what a program yielded, and the first way in which two of them differ."""
 
+import enum
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -61,7 +62,17 @@ class Seen:
 @dataclass(slots=True)
 class Container:
     kind: str  # such as "tuple" or "torch.return_types.max"
-    items: dict[Any, Any]  # by index or key
+    items: dict[Any, Any]  # by index, key or ``Attribute``
+    facts: dict[str, Any] = field(default_factory=dict)  # whatever else the case compares
+
+
+class Attribute(str):
+    """The key of an item that is read as ``container.name``."""
+
+
+def step_to(key: Any) -> str:
+    """The source that takes an item from its container."""
+    return f".{key}" if isinstance(key, Attribute) else f"[{key!r}]"
 
 
 def snapshot(plain: Tensor) -> Tensor:
@@ -144,7 +155,7 @@ class Comparison:
         if isinstance(got, Seen) and isinstance(want, Seen):
             return self._in_tensors(got, want, path)
         if isinstance(got, Same):
-            found = _Exact(tolerance=0).first(got.got, got.want)
+            found = _Exact(tolerance=0, signs=self.signs).first(got.got, got.want)
             return found and replace(found, in_own_run=True)
         if isinstance(got, Within) and isinstance(want, Within):
             return replace(self, tolerance=want.tolerance).first(got.value, want.value, path)
@@ -152,10 +163,13 @@ class Comparison:
             return Difference("type", _kind(got), _kind(want), path)
         if not isinstance(got, Container) and not isinstance(want, Container):
             return None if self._same(got, want) else self._in_values_of(got, want, path)
+        for aspect, fact in getattr(want, "facts", {}).items():
+            if (came_fact := getattr(got, "facts", {}).get(aspect)) != fact:
+                return Difference(aspect, str(came_fact), str(fact), path)
         came, right = _items(got), _items(want)
         if came.keys() != right.keys():
             return _in_keys(came, right, path)
-        found = (self.first(came[key], right[key], f"{path}[{key!r}]") for key in right)
+        found = (self.first(came[key], right[key], path + step_to(key)) for key in right)
         return next(filter(None, found), None)
 
     def _same(self, got: Any, want: Any) -> bool:
@@ -173,7 +187,7 @@ class Comparison:
 
     def _in_values_of(self, got: Any, want: Any, path: str) -> Difference:
         bound = self._number_tolerance() if isinstance(want, float | complex) else 0
-        return Difference("value", repr(got)[:200], repr(want)[:200], path, bound, bound)
+        return Difference("value", _shown(got), _shown(want), path, bound, bound)
 
     def _in_tensors(self, got: Seen, want: Seen, path: str) -> Difference | None:
         if got.facts != want.facts:
@@ -261,6 +275,10 @@ def excerpt(values: Tensor, start: int = 0) -> str:
 def _told(aspect: str, came: Tensor, right: Tensor, wrong: Tensor, path: str) -> Difference:
     start = 0 if came.numel() <= 6 else int(wrong.flatten().nonzero()[0])
     return Difference(aspect, excerpt(came, start), excerpt(right, start), path)
+
+
+def _shown(value: Any) -> str:
+    return str(value) if isinstance(value, enum.Enum) else " ".join(repr(value).split("\n"))[:200]
 
 
 def _wide(values: Tensor) -> Tensor:

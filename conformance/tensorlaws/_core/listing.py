@@ -8,7 +8,7 @@ import textwrap
 from typing import Any
 
 from tensorlaws._core.case import Case, Fragment, Group, Value
-from tensorlaws._core.trial import Failure
+from tensorlaws._core.trial import Failure, Side
 
 _STORY_LENGTH = 200  # of the statements before the one that failed
 
@@ -28,13 +28,14 @@ def definition_of(function: Any) -> ast.FunctionDef:
     return node
 
 
-def statements_of(case: Case) -> list[ast.stmt]:
+def statements_of(case: Case, side: Side[Any] | None = None) -> list[ast.stmt]:
     """The program's body, with fragments, groups and small constants written in place."""
     if isinstance(case.program, Fragment):
         body = ast.parse(case.program.definition).body[0].body  # type: ignore[attr-defined]
     else:
         body = definition_of(case.program).body
-    return _Inliner(case).visit(ast.Module(body, [])).body  # type: ignore[no-any-return]
+    tree: ast.Module = _Inliner(case).visit(ast.Module(body, []))
+    return (side.as_typed(tree) if side else tree).body
 
 
 class Renamer(ast.NodeTransformer):
@@ -58,10 +59,18 @@ class _Inliner(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> Any:
         self.generic_visit(node)
         statements = self._written_out(node.value, is_expression=False)
-        for statement in statements or ():
-            for part in ast.walk(statement):
-                part.lineno = part.end_lineno = node.lineno  # type: ignore[attr-defined]
-        return statements or node
+        return on_line(statements, node.lineno) if statements else node
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        """A fragment that returns its own variables must call them what the program does."""
+        self.generic_visit(node)
+        statements = self._written_out(node.value, is_expression=False)
+        if not statements or not isinstance(last := statements.pop(), ast.Return):
+            return node
+        [target], result = node.targets, last.value or ast.Constant(None)
+        if isinstance(target, ast.Name) and ast.unparse(result) != target.id:
+            statements.append(ast.Assign([target], result))
+        return on_line(statements, node.lineno)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
@@ -85,9 +94,18 @@ class _Inliner(ast.NodeTransformer):
         if node.keywords or not all(isinstance(a, ast.Name | ast.Attribute) for a in node.args):
             return None
         defaults = [ast.Name(name, ast.Load()) for name in fragment.defaults]
-        arguments = [*node.args, *defaults[len(node.args) :]]
+        required = len(fragment.parameters) - len(defaults)
+        arguments = [*node.args, *defaults[len(node.args) - required :]]
         renamer = Renamer(dict(zip(fragment.parameters, arguments, strict=True)))
         return renamer.visit(ast.parse(fragment.source)).body  # type: ignore[no-any-return]
+
+
+def on_line(statements: list[ast.stmt], line: int) -> list[ast.stmt]:
+    """The statements, made to count as part of one line of the program."""
+    for statement in statements:
+        for part in ast.walk(statement):
+            part.lineno = part.end_lineno = line  # type: ignore[attr-defined]
+    return statements
 
 
 def without_unused(body: list[ast.stmt], line: int) -> list[ast.stmt]:
@@ -106,12 +124,16 @@ def without_unused(body: list[ast.stmt], line: int) -> list[ast.stmt]:
     return [statement for statement in body if not is_unused(statement)]
 
 
-def message_for(case: Case, failure: Failure) -> str:
+def message_for(case: Case, failure: Failure, side: Side[Any] | None = None) -> str:
     """What was called, and what came of it."""
     finding = failure.finding
     if finding.whole:
         return finding.message
-    statements = without_unused(statements_of(case), failure.line + 1)
+    statements = statements_of(case, side)
+    for node in ast.walk(ast.Module(statements, [])):
+        if pair_in(node):  # a message gives the right value, and not how that was computed
+            node.args[1] = ast.Constant(None)  # type: ignore[attr-defined]
+    statements = without_unused(statements, failure.line + 1)
     *before, last = _steps(statements, failure.line + 1) or ["wrapping" if case.wrap else "it"]
     while len("; ".join(before)) > _STORY_LENGTH:
         before = ["...", *before[2:]]
@@ -135,7 +157,7 @@ def _steps(body: list[ast.stmt], line: int) -> list[str]:
             continue
         is_last = line <= (statement.end_lineno or 0) or statement is body[-1]
         if inner := getattr(statement, "body", None):
-            heading = ast.unparse(statement).partition("\n")[0]
+            heading = ast.unparse(statement).partition("\n")[0].replace("subject.", "")
             steps += [heading, *_steps(inner, line)] if _steps(inner, line) else [heading[:-1]]
             continue
         shown: ast.AST = statement

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tensorlaws._core.case import Case, Fragment, Group, Value
-from tensorlaws._core.compare import Same, record
+from tensorlaws._core.compare import Same
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Wrong, summary
 from tensorlaws._core.lane import ACCELERATORS
@@ -64,7 +64,7 @@ def _play(side: Side[Any], run: Run, seed: int) -> None:
             try:
                 for value, line in steps:
                     reading = True
-                    run.seen.append((line, record(value, side.read)))
+                    run.seen.append((line, side.record(value)))
                     reading = False
                     del value  # so that the program can drop the last reference to it
             finally:

@@ -5,6 +5,7 @@ the subject and plain torch is a parameter of it.
 """
 
 import ast
+import enum
 import inspect
 import sys
 import textwrap
@@ -36,6 +37,7 @@ _ASPECTS = {
     "type": "type({})",
     "keys": "set({})",
     "length": "len({})",
+    "order": "list({})",
     "value": "{}",
     "strides": "[s for s, n in zip({0}.stride(), {0}.shape) if n > 1]",
     "storage offset": "{}.storage_offset()",
@@ -76,12 +78,13 @@ class _Writer:
         self.trial, self.case, self.failure = trial, case, failure
         self.definitions = Definitions(adapter)
         plain = trial.side(trial, case, True)
-        self.draws = True
+        self.draws = plain.may_draw
         if case.rules.oracle and not failure.died and not case.ranks:
             execute(plain)  # its names may depend on what it met, such as rounding
             unused = torch.Generator().manual_seed(trial.seed + 1).get_state()
             self.draws = trial.lane.name != "cpu" or not torch.get_rng_state().equal(unused)
-        self.own = trial.side(trial, case, False).script_names()
+        self.side = trial.side(trial, case, False)
+        self.own = self.side.script_names()
         self.plain = plain.script_names()
         if trial.lane.name == "sim":
             self.own["device"] = self.plain["device"] = Source("sim.install()")
@@ -125,7 +128,7 @@ class _Writer:
 
     def _program(self) -> tuple[list[ast.stmt], str]:
         """The statements up to the failure, and how to take the failing value from ``run``."""
-        statements = statements_of(self.case)
+        statements = statements_of(self.case, self.side)
         program = self.case.program
         result = "{}"
         if inspect.isgeneratorfunction(self.case.function):
@@ -149,6 +152,9 @@ class _Writer:
         class Flattener(ast.NodeTransformer):
             def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
                 if isinstance(node.value, ast.Name) and node.value.id == side:
+                    value = writer.own.get(node.attr)
+                    if isinstance(value, type | enum.Enum) and not writer._differs(node.attr):
+                        return ast.parse(writer.definitions.expression(value), mode="eval").body
                     if node.attr in taken:
                         raise CannotStandAlone(f"its program has a variable named {node.attr}")
                     writer._provide(node.attr)

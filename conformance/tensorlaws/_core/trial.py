@@ -1,5 +1,6 @@
 """One subject on one lane, and the two sides of each of its cases."""
 
+import ast
 import contextlib
 import fnmatch
 import random
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tensorlaws._core.case import Case
-from tensorlaws._core.compare import Comparison, Difference, Seen, read_plain
+from tensorlaws._core.compare import Comparison, Difference, Seen, read_plain, record
 from tensorlaws._core.findings import Finding
 from tensorlaws._core.lane import Lane
 from tensorlaws._core.profile import Profile
@@ -143,6 +144,7 @@ class Side(Generic[S]):
 
     slow_imports: Sequence[str] = ()  # modules to import once for all of a run's workers
     rank_imports: Sequence[str] = ()  # and for all of its ranks
+    may_draw = True  # False if no program of this kind draws random numbers
 
     def __init__(
         self,
@@ -173,6 +175,14 @@ class Side(Generic[S]):
     def read(self, tensor: Tensor) -> Seen:
         """The record of a tensor that the program yielded."""
         return read_plain(tensor)
+
+    def record(self, value: Any) -> Any:
+        """The record of all that the program yielded at once."""
+        return record(value, self.read)
+
+    def as_typed(self, program: ast.Module) -> ast.Module:
+        """The program as messages and scripts should show it, such as in the subject's names."""
+        return program
 
     def script_names(self) -> dict[str, Any]:
         """What a script has for each attribute: a function, a constant or ``Source``.

@@ -82,6 +82,10 @@ def _result(
     return _with_example(law, trial, result, example, earlier)
 
 
+def _message(trial: Trial[Any], case: Case, failure: Failure) -> str:
+    return message_for(case, failure, trial.side(trial, case, False))
+
+
 def _with_example(
     law: Law, trial: Trial[Any], result: Result, example: _Example, earlier: list[Result]
 ) -> Result:
@@ -95,7 +99,7 @@ def _with_example(
     if required:
         location = Location(f"{result.op} is refused", complexity=case.complexity)
     elif result.verdict not in FAULTS:
-        return replace(result, message=message_for(case, failure))
+        return replace(result, message=_message(trial, case, failure))
     # Results of one cause share an entry, so only the simplest so far needs a script of its own.
     alike = [other for other in earlier if other.cause == location.cause]
     best = min(alike, key=lambda other: other.complexity, default=None)
@@ -104,7 +108,7 @@ def _with_example(
         case, failure = shrink(trial, case, failure, law.complete)
     result = replace(
         result,
-        message=f"{result.op} is required, but " * required + message_for(case, failure),
+        message=f"{result.op} is required, but " * required + _message(trial, case, failure),
         fails=True,
         cause=location.cause,
         blame=location.blame,

@@ -81,20 +81,24 @@ class ResetKeepsState(StatefulTensor):
         self.trans_state(state)
 
 
-def copying(copy):
-    return type("Copies", (StatefulTensor,), {"copy_payload": copy})
+class CopiesFlatViews(StatefulTensor):
+    def copy_payload(self, tensor):
+        self.payload.view(-1).copy_(tensor.view(-1))
 
 
-def flat_views(self, tensor):
-    self.payload.view(-1).copy_(tensor.view(-1))
+class CopiesIntoATemporary(StatefulTensor):
+    def copy_payload(self, tensor):
+        self.payload.reshape(-1).copy_(tensor.reshape(-1))
 
 
-def into_a_temporary(self, tensor):
-    self.payload.reshape(-1).copy_(tensor.reshape(-1))
+class Broadcasts(StatefulTensor):
+    def copy_payload(self, tensor):
+        self.payload.copy_(tensor)
 
 
-def broadcasts(self, tensor):
-    self.payload.copy_(tensor)
+class AdoptsTheSource(StatefulTensor):
+    def copy_payload(self, tensor):
+        self.reset_payload(tensor)
 
 
 class MovesAnyway(StatefulTensor):
@@ -181,10 +185,10 @@ MUTANTS, SUBJECTS = listed(
     mutant("refusal_changes_nothing", "frees_first", FreesBeforeChecking, "reset_payload"),
     mutant("reset_payload", "forgets_empty", ForgetsEmpty),
     mutant("reset_holds", "reset_keeps_state", ResetKeepsState),
-    mutant("copy_payload", "flat_views", copying(flat_views), "strided_source", verdict="crash"),
-    mutant("copy_payload", "temporary", copying(into_a_temporary), "strided_payload"),
-    mutant("copy_payload", "broadcasts", copying(broadcasts), "wrong_size"),
-    mutant("copy_payload", "adopts", copying(StatefulTensor.reset_payload), "dense"),
+    mutant("copy_payload", "flat_views", CopiesFlatViews, "strided_source", verdict="crash"),
+    mutant("copy_payload", "temporary", CopiesIntoATemporary, "strided_payload"),
+    mutant("copy_payload", "broadcasts", Broadcasts, "wrong_size"),
+    mutant("copy_payload", "adopts", AdoptsTheSource, "dense"),
     mutant("compute_stays", "moves_anyway", MovesAnyway),
     mutant("move", "move_resets_state", MoveResetsState, "to_host", lane="sim"),
     mutant("out_of_memory", "frees_before_moving", FreesBeforeMoving, "to_device", lane="sim"),

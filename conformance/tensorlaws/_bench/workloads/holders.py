@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensorlaws._bench.workload import Job, Workload
 from tensorlaws._core.compare import record
-from tensorlaws._subjects.state import StateSubject
+from tensorlaws._kinds.state.subject import StateSubject
 
 ELEMENTS = {"small": 16, "large": 2**18}
 

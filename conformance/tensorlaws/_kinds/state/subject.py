@@ -1,6 +1,7 @@
 """The adapter for a holder of a payload and a state."""
 
 import enum
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,12 +13,14 @@ from torch import Tensor
 from tensorlaws._core.findings import Refused, crash_from
 from tensorlaws._core.subject import Subject
 
+# A role is the usual name of a method or a property. Each has its number of arguments.
+ROLES = {
+    **dict.fromkeys(["state", "payload", "device", "dtype", "shape"], 0),
+    **dict.fromkeys(["set_null", "is_null", "torch_tensor", "data_ptr"], 0),
+    **dict.fromkeys(["trans_state", "reset_payload", "copy_payload", "move_to"], 1),
+    "live_bytes": 2,
+}
 _ESSENTIAL = ("state", "payload", "trans_state")
-_ROLES = (
-    *_ESSENTIAL,
-    *("set_null", "reset_payload", "copy_payload", "move_to"),
-    *("is_null", "torch_tensor", "data_ptr", "device", "dtype", "shape", "live_bytes"),
-)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,12 +47,19 @@ class StateSubject(Subject):
         if not isinstance(self.methods, Mapping):
             self._reject(f"methods must map the usual names to yours, not be {self.methods!r}")
         for role, method in self.methods.items():
-            if role not in _ROLES:
-                self._reject(f"methods has the key {role!r}: choose from {', '.join(_ROLES)}")
+            if role not in ROLES:
+                self._reject(f"methods has the key {role!r}: choose from {', '.join(ROLES)}")
             if method is None and role in _ESSENTIAL:
                 self._reject(f"methods[{role!r}] cannot be None: every law needs it")
             if not (method is None or isinstance(method, str) or callable(method)):
                 self._reject(f"methods[{role!r}] must be a name, a function or None")
+            if callable(method) and not _takes(method, 1 + ROLES[role]):
+                wanted = ("", " and one argument", ", a device and a state")[ROLES[role]]
+                self._reject(f"methods[{role!r}] must take the holder{wanted}")
+        if isinstance(self.states, Mapping) and not all(isinstance(n, str) for n in self.states):
+            self._reject(f"states must have names as its keys, not {list(self.states)!r}")
+        if self.free in (self.hold, self.compute):
+            self._reject(f"free={self.free!r} has no payload, so it cannot be hold or compute too")
 
     @cached_property
     def _sample(self) -> Any:
@@ -64,6 +74,26 @@ class StateSubject(Subject):
         if not isinstance(states, Mapping):
             self._reject("its state is no enum member: give states={NAME: state, ...}")
         return dict(states)  # type: ignore[call-overload]
+
+    @cached_property
+    def _make_takes_a_state(self) -> bool:
+        try:
+            self.make(torch.ones(2), self._states[self.hold])
+        except Exception:
+            return False
+        return True
+
+    @cached_property
+    def _refuses_every_state(self) -> bool:
+        """If so, it would keep any law by doing nothing."""
+        for name in self._states.keys() - {self.hold}:
+            try:
+                self._use(self.make(torch.ones(2)), "trans_state", self._states[name])
+            except Exception as error:
+                if isinstance(self._judge_error(error), Refused):
+                    continue
+            return False
+        return True
 
     def _has(self, role: str) -> bool:
         if role == "live_bytes" and role not in self.methods:  # few holders count their bytes
@@ -89,7 +119,7 @@ class StateSubject(Subject):
             sample = self._sample
         except Exception as error:
             self._reject(crash_from(error, "make(torch.ones(2))").message)
-        for role in filter(self._has, _ROLES):
+        for role in filter(self._has, ROLES):
             name = self._spelling(role)
             if not (
                 callable(self.methods.get(role)) or name in dir(sample) or hasattr(sample, name)
@@ -99,6 +129,11 @@ class StateSubject(Subject):
                     f"{type(sample).__name__} has no {name}: in methods={{{role!r}: ...}} "
                     f"give its name or a function{lacks}"
                 )
+        for role in ("state", "payload"):
+            try:
+                self._use(sample, role)
+            except Exception as error:
+                self._reject(crash_from(error, f"for a new holder, methods[{role!r}]").message)
         for option in ("free", "hold", "compute"):
             name = getattr(self, option)
             if name not in self._states and (option, name) != ("compute", None):
@@ -108,3 +143,13 @@ class StateSubject(Subject):
         payload = self._use(sample, "payload")
         if not isinstance(payload, Tensor):
             self._reject(f"payload must give a Tensor, not {type(payload).__name__}")
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in function may have no signature
+        return True
+    return True
