@@ -140,6 +140,23 @@ def test_calls_are_counted_exactly_and_without_those_of_sim(device):
     assert counters.python_calls(lambda: torch.autograd.grad(x.sum(), x)) == without_hook + 3
 
 
+def test_keys_that_collide_cost_no_calls():
+    @dataclasses.dataclass(frozen=True)
+    class Key:
+        number: int
+        address: int
+
+        def __hash__(self):
+            return self.address
+
+    def calls(*addresses):
+        keys = [Key(*pair) for pair in enumerate(addresses)]
+        table = set(keys)
+        return counters.python_calls(lambda: keys[-1] in table)
+
+    assert calls(1, 2, 3) == calls(1, 1, 1)
+
+
 @pytest.mark.lanes("cpu", "sim", "cuda")
 def test_allocations_are_counted_exactly(device, capfd):
     x = torch.ones(8, device=device)

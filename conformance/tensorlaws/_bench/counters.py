@@ -54,25 +54,22 @@ def _repeatably() -> Iterator[None]:
 
 
 def python_calls(step: Step) -> int:
-    """The calls that ``step`` makes from this thread, of Python functions and of built-in ones.
-
-    Those that sim makes in place of a device are left out.
-    """
+    """The calls that ``step`` makes from this thread, of Python functions and of built-in ones."""
     # The count of an empty step is the profiler's own share, which depends on Python's version.
     return max(_profiled_calls(step) - _profiled_calls(lambda: None), 0)
 
 
 def _profiled_calls(step: Step) -> int:
     calls = 0
-    sim_entry: FrameType | None = None  # the frame by which the thread went into sim
+    left_out: FrameType | None = None  # a call that does not count, nor do those inside it
 
     def note(frame: FrameType, event: str, argument: object) -> None:
-        nonlocal calls, sim_entry
-        if sim_entry is not None:
-            if event == "return" and frame is sim_entry:
-                sim_entry = None
-        elif event == "call" and _simulates(frame):
-            sim_entry = frame
+        nonlocal calls, left_out
+        if left_out is not None:
+            if event == "return" and frame is left_out:
+                left_out = None
+        elif event == "call" and _is_left_out(frame):
+            left_out = frame
         elif event in ("call", "c_call"):
             calls += 1
 
@@ -86,8 +83,11 @@ def _profiled_calls(step: Step) -> int:
     return calls
 
 
-def _simulates(frame: FrameType) -> bool:
-    """sim also wraps a whole backward pass, in which the subject's own code runs."""
+def _is_left_out(frame: FrameType) -> bool:
+    # How often a hash table compares keys depends on their addresses, as in DTensor's caches.
+    if frame.f_code.co_name == "__eq__":
+        return True
+    # sim stands for a device. But it also wraps backward, in which the subject's own code runs.
     file = frame.f_code.co_filename
     return file.startswith(_SIM) and not file.endswith("_backward.py")
 

@@ -17,7 +17,7 @@ MOST_HANGS = 3  # of one subject on one lane, after which the rest is given up
 
 
 def plan(targets: Sequence[str], lanes: Sequence[str], globs: Sequence[str]) -> list[Task]:
-    """Every target and lane is opened first, so that wrong usage costs no time."""
+    """Every target, lane and adapter is tried first, so that wrong usage costs no time."""
     tasks: dict[tuple[str, str], Task] = {}
     for lane in lanes:
         for target in targets:
@@ -37,7 +37,11 @@ def plan(targets: Sequence[str], lanes: Sequence[str], globs: Sequence[str]) -> 
         ops = {n: op for n, op in task.ops.items() if any(fnmatchcase(n, glob) for glob in globs)}
         return replace(task, ops=ops)
 
-    return [task for task in map(chosen, tasks.values()) if task.ops]
+    planned = [task for task in map(chosen, tasks.values()) if task.ops]
+    for task in planned[1:]:  # the first adapter is tried at once anyway
+        if not task.obstacle:
+            _started(task).stop()
+    return planned
 
 
 def _described(target: str, lane: str) -> list[Task]:
@@ -79,7 +83,7 @@ def benchmarks_of(task: Task, timeout: float) -> Iterator[Benchmark]:
 
 def _started(task: Task) -> Team:
     # An optimizer's first step imports for seconds, which must not pass for a hang.
-    trains = any(name.endswith(("training", "backward")) for name in task.ops if not task.ops[name])
+    trains = any(name.endswith("training") for name in task.ops)
     try:
         team = Team(task.target, task.lane, task.ranks, SLOW_IMPORTS if trains else ())
         team.ask(worker.try_adapter, task)

@@ -17,6 +17,8 @@ from tensorlaws._run.libraries import libraries_of
 from tensorlaws._run.process import announce
 from tensorlaws._run.trials import open_trial
 
+_ADAPTER_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class Task:
@@ -50,6 +52,9 @@ def describe(target: str, lane: str) -> Iterator[Task]:
 
 
 def try_adapter(task: Task) -> Iterator[None]:
+    open_lane(task.lane)
+    _targets.load(task.target)  # imports may take their time
+    announce("adapter", _ADAPTER_SECONDS)
     with GlobalStateKept():
         open_trial(task.target, task.lane)
     gc.freeze()  # torch holds a million objects, which each collection would walk
