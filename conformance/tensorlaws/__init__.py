@@ -1,15 +1,17 @@
 """Laws for PyTorch tensor subclasses, input recorders and offload engines."""
 
+from tensorlaws._bench.asv import asv_suite
 from tensorlaws._kinds.offload.subject import OffloadSubject
 from tensorlaws._kinds.state.subject import StateSubject
+from tensorlaws._kinds.tensor.subject import TensorSubject
 from tensorlaws._run.parametrize import parametrize_with_laws
 from tensorlaws._subjects.recorder import RecorderSubject
-from tensorlaws._subjects.tensor import TensorSubject
 
 __all__ = [
     "OffloadSubject",
     "RecorderSubject",
     "StateSubject",
     "TensorSubject",
+    "asv_suite",
     "parametrize_with_laws",
 ]

@@ -6,9 +6,9 @@ import pytest
 
 from tensorlaws import TensorSubject
 from tensorlaws._core.law import all_laws
+from tensorlaws._kinds.tensor import controls
 from tensorlaws._run.jobs import Job
 from tensorlaws._run.supervisor import supervisor
-from tensorlaws._tensor import controls
 
 NO_OPERAND_OR_NO_CPU = re.compile(
     r"arange|broadcast_shapes|randn|randint|ones|zeros|full|eye|empty\w*|scalar_tensor"
@@ -19,7 +19,7 @@ NO_OPERAND_OR_NO_CPU = re.compile(
 as_if_without_data = TensorSubject(name="as_if_without_data", wrap=lambda t: t, unwrap=None)
 
 
-def run(subject, law, lane="cpu", module="tensorlaws._tensor.controls", **options):
+def run(subject, law, lane="cpu", module="tensorlaws._kinds.tensor.controls", **options):
     return supervisor.run(Job(f"{module}:{subject.name}", subject.name, law, lane, **options))
 
 

@@ -83,12 +83,16 @@ class Fragment:
         body = f"return {self.source}" if self.is_expression else self.source
         return f"def call({', '.join(self.parameters)}):\n{textwrap.indent(body, '    ')}"
 
-    @property
+    @functools.cached_property
     def function(self) -> Any:
         return _compiled(self.definition, self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What was compiled cannot be pickled, and a rank compiles it again."""
+        return {name: value for name, value in vars(self).items() if name != "function"}
+
     def bind(self, inputs: Mapping[str, Any]) -> Callable[..., Any]:
-        function, defaults = self.function, tuple(inputs[name] for name in self.defaults)
+        function, defaults = self.function, (*[inputs[n] for n in self.defaults],)
         return types.FunctionType(function.__code__, function.__globals__, argdefs=defaults)
 
 

@@ -31,7 +31,7 @@ def judge(trial: Trial[Any], case: Case) -> Failure | None:
     if not failures or not failures[0].is_fault:
         return failures[0] if failures else None
     first = trial.side.overrule(trial, case, failures[0], departures)
-    if first is not failures[0] or first.died or not case.rules.inheritable:
+    if first is not failures[0] or first.hung or not case.rules.inheritable:
         return first
     # A failure that torch causes must not hide a later one that is the subject's own.
     own = [failure for failure in failures if failure.is_fault]

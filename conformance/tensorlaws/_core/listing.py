@@ -56,6 +56,28 @@ class _Inliner(ast.NodeTransformer):
             return ast.List([ast.Name(name, ast.Load()) for name in value], ast.Load())
         return ast.Constant(value) if isinstance(value, int | float | str | None) else node
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.value, ast.List) and isinstance(node.slice, ast.Constant):
+            return node.value.elts[node.slice.value]  # type: ignore[index]
+        return node
+
+    def visit_For(self, node: ast.For) -> Any:
+        self.generic_visit(node)
+        return _unrolled(node.body, node.target, node.iter) or node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.expr:
+        self.generic_visit(node)
+        loop, *inner = node.generators
+        items = None if inner or loop.ifs else _unrolled([node.elt], loop.target, loop.iter)
+        return ast.List(items, ast.Load()) if items else node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        self.generic_visit(node)
+        return (
+            ast.copy_location(ast.Assign([node.target], node.value), node) if node.value else node
+        )
+
     def visit_Expr(self, node: ast.Expr) -> Any:
         self.generic_visit(node)
         statements = self._written_out(node.value, is_expression=False)
@@ -106,6 +128,15 @@ def on_line(statements: list[ast.stmt], line: int) -> list[ast.stmt]:
         for part in ast.walk(statement):
             part.lineno = part.end_lineno = line  # type: ignore[attr-defined]
     return statements
+
+
+def _unrolled(body: list[Any], variable: ast.expr, items: ast.expr) -> list[Any] | None:
+    """A one-line loop over a group of inputs, written out once for each."""
+    if not (isinstance(items, ast.List) and isinstance(variable, ast.Name) and len(body) == 1):
+        return None
+    if any(isinstance(node, ast.Yield) for node in ast.walk(body[0])):
+        return None
+    return [Renamer({variable.id: item}).visit(copy.deepcopy(body[0])) for item in items.elts]
 
 
 def without_unused(body: list[ast.stmt], line: int) -> list[ast.stmt]:

@@ -1,5 +1,6 @@
 """Run a case on each side, and list the ways in which the subject departs from plain torch."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -33,7 +34,7 @@ def execute(side: Side[Any], seed: int | None = None) -> Run:
     """Run the side's case, and put back whatever global state it changed."""
     run = Run(comparison=side.comparison)
     fixed = [read() for read in UNRESTORABLE]
-    with GlobalStateKept():
+    with contextlib.nullcontext() if side.is_plain else GlobalStateKept():
         _play(side, run, side.trial.seed if seed is None else seed)
     if fixed != [read() for read in UNRESTORABLE]:
         left_on = Wrong("left inference mode on, or __torch_function__ off", "a mode is left on")
@@ -71,7 +72,7 @@ def _play(side: Side[Any], run: Run, seed: int) -> None:
                 steps.close()
     except UsageError:
         raise
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # SystemExit too; Ctrl-C goes to the supervisor, not here
         in_program = [n for f, n in traceback.walk_tb(error.__traceback__) if f.f_code is code]
         at = line if reading else in_program[0] - code.co_firstlineno if in_program else 0
         run.failure = _failure_from(error, side, at, len(run.seen), reading)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,10 +29,13 @@ def _stack(size: Callable[[], int], pop: Callable[[], Any]) -> tuple[Any, Any]:
 def _autocast(device: str) -> list[tuple[Any, Any]]:
     return [
         (
-            lambda: torch.is_autocast_enabled(device),
+            partial(torch.is_autocast_enabled, device),
             lambda on: torch.set_autocast_enabled(device, on),
         ),
-        (lambda: torch.get_autocast_dtype(device), lambda to: torch.set_autocast_dtype(device, to)),
+        (
+            partial(torch.get_autocast_dtype, device),
+            lambda to: torch.set_autocast_dtype(device, to),
+        ),
     ]
 
 
@@ -81,6 +85,8 @@ SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (os.getcwd, os.chdir),
 ]
 
+_READERS = [read for read, _ in SETTINGS]
+
 # These cannot be set from outside the block that changed them, so they cost a new process.
 UNRESTORABLE: list[Callable[[], Any]] = [
     torch.is_inference_mode_enabled,
@@ -92,9 +98,11 @@ class GlobalStateKept:
     """A context that puts each of the settings back as it ends."""
 
     def __enter__(self) -> None:
-        self._before = [read() for read, _ in SETTINGS]
+        self._before = [read() for read in _READERS]
 
     def __exit__(self, *ending: object) -> None:
+        if [read() for read in _READERS] == self._before:
+            return
         for (read, write), value in zip(SETTINGS, self._before, strict=True):
             if read() != value:
                 write(value)

@@ -11,30 +11,46 @@ from tensorlaws._private import torch_name
 @functools.cache
 def op_db() -> list[Any]:
     """torch's OpInfo database. Importing it changes global state, so only workers call this."""
-    database = torch_name("torch.testing._internal.common_methods_invocations:op_db")
+    module = torch_name("torch.testing._internal.common_methods_invocations")
+    # Each run is seeded already, and seeding again costs milliseconds.
+    module.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     # The import forbids setting backend flags, which a subject's own code may do.
-    vars(torch.backends)["__allow_nonbracketed_mutation_flag"] = True
-    return list(database)
+    # ``torch.backends`` is a wrapper, and the switch is a global of the module inside it.
+    vars(torch_name("torch.backends:m"))["__allow_nonbracketed_mutation_flag"] = True
+    return list(module.op_db)
 
 
-def passthrough_mode() -> Any:
-    """A dispatch mode that changes nothing, but makes torch take its paths for subclasses."""
-    return _passthrough_class()()
+TorchDispatchMode: Any = torch_name("torch.utils._python_dispatch:TorchDispatchMode")
+correct_aliasing = torch_name("torch.utils._python_dispatch:return_and_correct_aliasing")
+tree_leaves = torch_name("torch.utils._pytree:tree_leaves")
+tree_map_only = torch_name("torch.utils._pytree:tree_map_only")
+make_wrapper = torch_name("torch:Tensor._make_wrapper_subclass")
+_NO_TORCH_FUNCTION = torch_name("torch._C:_disabled_torch_function_impl")
+
+
+def has_torch_function(kind: type[torch.Tensor]) -> bool:
+    return kind is not torch.Tensor and kind.__torch_function__ is not _NO_TORCH_FUNCTION
+
+
+def has_torch_dispatch(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """The counter by which autograd learns that a saved tensor was written to."""
+    return tensor._version
+
+
+def copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> None:
+    if source.is_conj():
+        torch._C._set_conj(target, True)
+    if source.is_neg():
+        torch._C._set_neg(target, True)
 
 
 @functools.cache
-def _passthrough_class() -> type:
-    def dispatch(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
-
-    base = torch_name("torch.utils._python_dispatch:TorchDispatchMode")
-    return type("Passthrough", (base,), {"__torch_dispatch__": dispatch})
-
-
-def tree_leaves(value: Any) -> list[Any]:
-    return list(_leaves_function()(value))
-
-
-@functools.cache
-def _leaves_function() -> Any:
-    return torch_name("torch.utils._pytree:tree_leaves")
+def writes_to_list(op: Any) -> bool:
+    """Whether an ATen op changes the tensors in the list that is its first argument."""
+    first = next(iter(op._schema.arguments), None)
+    is_written = first is not None and first.alias_info is not None and first.alias_info.is_write
+    return is_written and isinstance(first.type, torch.ListType)  # type: ignore[union-attr]

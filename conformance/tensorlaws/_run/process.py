@@ -143,7 +143,12 @@ def _serve(
     os.environ.update({**environment, **folders})
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    gc.set_threshold(50_000)  # a law builds thousands of cases that live until it ends
     faulthandler.enable()
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # some cases are expected to kill it
     if hasattr(signal, "SIGUSR1"):
         faulthandler.register(signal.SIGUSR1)
     connection.send(os.getpid())

@@ -94,7 +94,7 @@ def _failure_of(death: Died) -> Failure:
     if frame := deepest_own(death.frames):
         crash.message += f" (at {frame.file_name}:{frame.line})"
         crash.cause, crash.blame = f"{death} in {frame.file_name}: {frame.text[:80]}", str(frame)
-    return Failure(crash, 2**30, died=True, hung=death.hung)
+    return Failure(crash, 2**30, died=True, hung=death.hung, signature=(str(death),))
 
 
 def _unfinished(job: Job, verdict: str, **fields: Any) -> Result:

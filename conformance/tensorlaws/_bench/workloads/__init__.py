@@ -4,8 +4,8 @@ from tensorlaws._bench.workload import Workload
 from tensorlaws._bench.workloads import engines, holders, recorders, tensors
 from tensorlaws._core.subject import Subject
 from tensorlaws._kinds.offload.subject import OffloadSubject
+from tensorlaws._kinds.tensor.subject import TensorSubject
 from tensorlaws._subjects.recorder import RecorderSubject
-from tensorlaws._subjects.tensor import TensorSubject
 
 
 def workloads_for(subject: Subject, lane: str) -> dict[str, Workload]:

@@ -14,7 +14,7 @@ from tensorlaws._bench.workload import Job, Step, Workload
 from tensorlaws._core.compare import TOLERANCES, Comparison, Seen, record, snapshot
 from tensorlaws._core.findings import Unfit
 from tensorlaws._core.lane import LANES
-from tensorlaws._subjects.tensor import TensorSubject
+from tensorlaws._kinds.tensor.subject import TensorSubject
 
 LARGE_ELEMENTS = 2**18  # 1 MiB of float32
 ROWS = {"small": 4, "large": 64}  # of the input to a product

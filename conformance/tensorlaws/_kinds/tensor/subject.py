@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tensorlaws._core.findings import crash_from, summary
 from tensorlaws._core.subject import Subject
-
-Shape = tuple[int, ...]
+from tensorlaws._kinds.tensor import calls
+from tensorlaws._kinds.tensor.operands import Shape
 
 DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
@@ -26,7 +26,7 @@ _SHAPES = ([(4, 6), (2, 3, 4), (6,)], [(2, 3, 4, 4)], [(32, 64)], [(64, 64)], [(
 class TensorSubject(Subject):
     """A tensor subclass. ``wrap`` makes one from a plain tensor, and ``unwrap`` reads it back.
 
-    ``unwrap=None`` says that it holds no data. docs/subjects.md explains the other options.
+    ``unwrap=None`` says that it holds no data. docs/tensor-subjects.md has the other options.
     """
 
     _promises = ("strides", "aliasing", "in-place", "gradients")
@@ -38,9 +38,13 @@ class TensorSubject(Subject):
     shapes: Sequence[Sequence[int]] = ()
     lift: Callable[[Tensor], Any] | None = None
     context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
-    state: Callable[[Any], Mapping[str, Tensor]] | None = None
+    state: Callable[[Any], Mapping[str, Any]] | None = None
     module: Callable[[Any], torch.nn.Module] | None = None
     tolerance: Mapping[str, float] = field(default_factory=dict)
+    host_state: Sequence[str] = ()
+    keeps: Sequence[str] = ()
+    variants: Sequence[Callable[[Tensor], Any]] = ()
+    calls: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,6 +60,21 @@ class TensorSubject(Subject):
             isinstance(bound, int | float) and bound >= 0 for bound in self.tolerance.values()
         ):
             self._reject(f"tolerance must map ops to relative errors, not be {self.tolerance!r}")
+        for option in ("host_state", "keeps", "calls"):
+            names = getattr(self, option)
+            if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
+                self._reject(f"{option} must be a list of strings, not {names!r}")
+        if not isinstance(self.variants, list | tuple) or not all(map(callable, self.variants)):
+            self._reject(f"variants must be a list of functions like wrap, not {self.variants!r}")
+        if self.host_state and self.state is None:
+            self._reject("host_state names entries of state, so it needs state")
+        for line in self.calls:
+            if problem := calls.problem_with(line):
+                self._reject(f"calls has {line!r}, {problem}")
+
+    @property
+    def _has_context(self) -> bool:
+        return self.context is not contextlib.nullcontext
 
     def _takes(self, tensor: Tensor) -> bool:
         try:
@@ -82,18 +101,30 @@ class TensorSubject(Subject):
             self._reject("accepts refuses every tensor that was tried: give shapes that it takes")
         plain = torch.rand(shapes[0]).mul(4).to(device, dtype)
         on = f"on a {dtype} tensor of shape {shapes[0]}"
-        with self.context():
-            wrapped = self._call("wrap", plain, on)
-            for option in ("unwrap", "state", "module"):
-                if getattr(self, option) is not None:
-                    self._call(option, wrapped, on)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self.context())
+            except Exception as error:
+                self._reject(crash_from(error, "context").message)
+            wrapped = self._call("wrap", self.wrap, plain.clone(), on)
+            if self.lift is not None:
+                self._call("lift", self.lift, plain.clone(), on)
+            for number, variant in enumerate(self.variants):
+                self._call(f"variants[{number}]", variant, plain.clone(), on)
+            if self.unwrap is not None:
+                self._call("unwrap", self.unwrap, wrapped, on)
+            if self.module is not None:
+                self._call("module", self.module, wrapped, on, torch.nn.Module)
+            state = self._call("state", self.state, wrapped, on, Mapping) if self.state else {}
+        for name in self.host_state:
+            if name not in state:
+                self._reject(f"host_state names {name!r}, but state has only {list(state)}")
 
-    def _call(self, option: str, argument: Any, on: str) -> Any:
+    def _call(self, option: str, function: Any, argument: Any, on: str, kind: type = Tensor) -> Any:
         try:
-            result = getattr(self, option)(argument)
+            result = function(argument)
         except Exception as error:
             self._reject(crash_from(error, f"{option}, {on},").message)
-        expected = {"state": Mapping, "module": torch.nn.Module}.get(option, Tensor)
-        if not isinstance(result, expected):
-            self._reject(f"{option} must return a {expected.__name__}, not {type(result).__name__}")
+        if not isinstance(result, kind):
+            self._reject(f"{option} must return a {kind.__name__}, not {type(result).__name__}")
         return result

@@ -5,6 +5,9 @@ Write each argument by keyword, in the order of the signature: the other spellin
 fields are ``{m}`` and ``{n}`` (first and last size), ``{half}`` (of m), ``{last}`` (the last
 dimension), ``{shape}``, ``{dims}`` (reversed) and ``{numel}``. Plain torch rejects what does not
 fit a shape. A line starts with ``op:`` where the function's name is not the op's.
+
+Each line of ``COMPUTING``, ``COPIES``, ``VIEWS`` and ``WRITES`` is tried in every spelling, layout,
+size and setting.
 """
 
 _UNARY = "abs neg exp sin tanh sigmoid sqrt rsqrt reciprocal square sign floor round isnan relu"
@@ -35,6 +38,9 @@ COMPUTING = [
     "torch.addcdiv(input=x, tensor1=y, tensor2=z, value=3)",
     "torch.lerp(input=x, end=y, weight=0.25)",
     "torch.clamp(input=x, min=-0.5, max=0.5)",
+    "torch.bitwise_not(input=x)",
+    "torch.isfinite(input=x)",
+    "torch.nan_to_num(input=x, nan=3.0)",
     "torch.where(condition=mask, input=x, other=y)",
     "torch.where(condition=mask, input=x, other=scalar)",
     "torch.masked_fill(input=x, mask=mask, value=3)",
@@ -46,7 +52,7 @@ COMPUTING = [
     "torch.softmax(input=x, dim={last})",
     "torch.log_softmax(input=x, dim={last})",
     "torch.sort(input=x, dim=0, descending=True, stable=True)",
-    "torch.topk(input=x, k=2, dim={last}, largest=False).values",
+    "torch.topk(input=x, k=2, dim={last}, largest=False)",
     "F.relu(input=x, inplace=False)",
     "F.gelu(input=x, approximate='tanh')",
     "F.silu(input=x)",
@@ -75,6 +81,7 @@ COMPUTING = [
     "torch.mm(input=x, mat2=right)",
     "torch.mm(input=a, mat2=x.t())",
     "torch.mv(input=x, vec=row)",
+    "torch.dot(input=x, tensor=y)",
     "torch.bmm(input=x, mat2=y.mT)",
     "torch.addmm(input=row, mat1=left, mat2=x)",
     "torch.addmm(input=row, mat1=left, mat2=x, beta=0.5, alpha=3)",
@@ -98,6 +105,9 @@ COMPUTING = [
     "torch.full_like(input=x, fill_value=3)",
     "x.new_zeros(size=(2, 3))",
     "x.new_ones(size={shape})",
+    "x.new_full(size=(2, 3), fill_value=3)",
+    "x.new_tensor(data=[1, 2])",
+    "new: x.new([1, 2])",
     "torch.equal(input=x, other=y)",
     "torch.equal(input=x, other=x)",
     "__getitem__: x[index]",
@@ -107,8 +117,11 @@ COMPUTING = [
     "item: x.flatten()[1].item()",
     "tolist: x.tolist()",
     "repr: bool(repr(x))",
-    "len: len(x), x.dim(), x.numel(), x.size(-1)",
+    "len: len(x), x.dim(), x.numel(), x.size(-1), x.is_floating_point()",
 ]
+
+# These need the values on the host, so the compiler cannot put them in a graph.
+NEED_VALUES = ("equal", "item", "tolist", "repr")
 
 # Each gives new memory.
 COPIES = [
@@ -180,6 +193,7 @@ VIEWS = [
     "__getitem__: x[..., 1]",
     "__getitem__: x[None]",
     "__getitem__: x[...]",
+    "__getitem__: x[1:0]",
 ]
 
 # Statements that change the values of x.
@@ -231,6 +245,60 @@ RANDOM = [
     "normal: x.normal_(mean=1, std=2)",
 ]
 
+# The ops that optimizers use. Those that end in an underscore write to x and y.
+FOREACH = [
+    *(
+        f"torch._foreach_{op}{write}([x, y], {others})"
+        for op in ("add", "sub", "mul", "div")
+        for others in ("-2.5", "[-2.5, 3.0]", "[z, w]")
+        for write in ("_", "")
+    ),
+    *(
+        f"torch._foreach_{op}{write}([x, y]{others})"
+        for op, others in (
+            ("add", ", [z, w], alpha=-3"),
+            ("sub", ", [z, w], alpha=-3"),
+            ("mul", ", scalar"),
+            ("addcmul", ", [z, w], [w, z], value=-3"),
+            ("addcmul", ", [z, w], [w, z], [-3.0, 2.0]"),
+            ("addcdiv", ", [z, w], [w, z], value=-3"),
+            ("lerp", ", [z, w], 0.75"),
+            ("maximum", ", [z, w]"),
+            ("clamp_min", ", 0.25"),
+            ("pow", ", 2"),
+            ("neg", ""),
+            ("abs", ""),
+        )
+        for write in ("_", "")
+    ),
+    "torch._foreach_norm([x, y], 1)",
+    "torch._foreach_zero_([x, y])",
+    "torch._foreach_copy_([x, y], [z, w])",
+]
+
+# The calls that a wrapper with few ops most often has. Each is tried after each of the others.
+COMMON = [
+    *("torch.detach(input=x)", "torch.clone(input=x)", "x.contiguous()", "torch.t(input=x)"),
+    *("x.to(dtype=x.dtype, copy=True)", "torch.transpose(input=x, dim0=0, dim1={last})"),
+    *("torch.permute(input=x, dims={dims})", "x.view(size={shape})", "x.view(size=(-1, {m}))"),
+    *("torch.reshape(input=x, shape=(-1, {n}))", "torch.unsqueeze(input=x, dim=0)"),
+    *("__getitem__: x[1]", "__getitem__: x[{half}:]", "__getitem__: x[..., {n} // 2:]"),
+    *("torch.select(input=x, dim={last}, index=1)", "torch.chunk(input=x, chunks=2, dim=0)"),
+    *("torch.index_select(input=x, dim=0, index=index)", "x.expand(size=(2, *{shape}))"),
+    *("torch.mul(input=x, other=-0.5)", "torch.div(input=x, other=-0.5)", "torch.neg(input=x)"),
+    *("torch.relu(input=x)", "torch.abs(input=x)", "torch.add(input=x, other=y)"),
+    *("torch.cat(tensors=[x, y], dim=0)", "torch.cat(tensors=[x, x])", "torch.sum(input=x)"),
+    *("F.linear(input=a, weight=x, bias=b)", "torch.mm(input=left, mat2=x)"),
+    *("torch.mm(input=x, mat2=right)", "F.embedding(input=index, weight=x)"),
+]
+COMMON_WRITES = [
+    "mul: x.mul_(other=-2)",
+    "zero: x.zero_()",
+    "copy: x.copy_(other=y)",
+    "fill: x.fill_(value=3)",
+    "add: x.add_(other=y, alpha=3)",
+]
+
 # Plain torch raises for each.
 ERRORS = [
     "torch.add(input=x, other=misfit)",
@@ -267,3 +335,4 @@ ALIASES = {
     **{"abs": "absolute", "cat": "concat", "clamp": "clip", "transpose": "swapaxes"},
     **{"lt": "less", "gt": "greater", "movedim": "moveaxis"},
 }
+UNARY_OPERATORS = {"neg": "-x", "abs": "abs(x)", "bitwise_not": "~x"}

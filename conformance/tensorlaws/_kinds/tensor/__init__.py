@@ -1,0 +1,1 @@
+"""Tensor subclasses: their adapter, their cases and their laws."""

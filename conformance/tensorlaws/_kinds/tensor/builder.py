@@ -1,0 +1,275 @@
+"""What tensor laws build their cases from: the calls that fit a subject, and the operands to wrap.
+
+Only what the adapter declares is consulted here. None of the subject's ops runs.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlaws._core.case import Case, Group, Program, Rules, Value
+from tensorlaws._core.findings import Unfit
+from tensorlaws._core.law import Function, law
+from tensorlaws._kinds.tensor import catalog, opinfo
+from tensorlaws._kinds.tensor.calls import Call, build, by_op
+from tensorlaws._kinds.tensor.operands import Device, Operand, Shape
+from tensorlaws._kinds.tensor.side import TensorSide, TensorTrial
+from tensorlaws._kinds.tensor.subject import TensorSubject
+
+Op = Callable[..., Any]  # a Call, as a program gets it
+Yields = Iterator[Any]
+
+_CPU = torch.device("cpu")
+_CASTS = {"bool", "byte", "char", "short", "int", "long", "half", "bfloat16", "float", "double"}
+_CASTS |= {"chalf", "cfloat", "cdouble"}
+_MAX_ALONE = 4  # operands of one call that are wrapped alone in the quick profile
+
+
+def tensor_law(
+    law_id: str,
+    cases: Callable[["CaseBuilder"], Iterable[Case]] | None = None,
+    packed: bool = False,
+    when: Callable[[TensorSubject], bool] = lambda subject: True,
+    **options: Any,
+) -> Callable[[Function], Function]:
+    """As ``law``, but the cases come from a ``CaseBuilder``.
+
+    Only laws marked ``packed`` apply to a weight that means something through its layer alone.
+    """
+
+    def applies(subject: TensorSubject) -> bool:
+        return (packed or subject.module is None) and when(subject)
+
+    def register(function: Function) -> Function:
+        @functools.wraps(cases or function)
+        def builder(trial: TensorTrial) -> Iterable[Case]:
+            return (cases or function)(CaseBuilder(trial))
+
+        known: dict[str, Any] = {"kind": TensorSubject, "side": TensorSide, "when": applies}
+        law(law_id, builder if cases else None, **known, **options)(function if cases else builder)
+        return function
+
+    return register
+
+
+def has_data(subject: TensorSubject) -> bool:
+    return subject.unwrap is not None
+
+
+def has_no_data(subject: TensorSubject) -> bool:
+    return subject.unwrap is None
+
+
+def call_alone(call: Op) -> Yields:
+    yield call()
+
+
+def write_alone(call: Op, written: list[Tensor]) -> Yields:
+    call()
+    yield written
+
+
+def write_to_x(call: Op, x: Tensor) -> Yields:
+    call()
+    yield x
+
+
+def wrap_alone(operands: list[Tensor]) -> Yields:
+    yield operands
+
+
+def nothing_fits() -> None:
+    raise Unfit("no sample fits the subject", whole=True)
+
+
+class CaseBuilder:
+    def __init__(self, trial: TensorTrial) -> None:
+        self.trial = trial
+        self.subject = subject = trial.subject
+        self.shapes, self.dtype = subject._fitting(trial.device)
+        self.shape = self.shapes[0]
+        self.x = Operand(self.shape, self.dtype)
+        # The catalog's lists, with the subject's own calls.
+        own = {line: build(line, self.shape, self.dtype).writes for line in subject.calls}
+        self.computing = [*catalog.COMPUTING, *(line for line in own if not own[line])]
+        self.writes = [*catalog.WRITES, *(line for line in own if own[line])]
+        self.pure = [*self.computing, *catalog.COPIES, *catalog.VIEWS]
+        self.everything = [*self.pure, *self.writes]
+
+    def operand(self, shape: Shape) -> Operand:
+        return Operand(shape, self.dtype)
+
+    def accepts(self, value: Value) -> bool:
+        if isinstance(value, Device):
+            return False
+        known = self.trial.cache.setdefault("accepted", {})
+        if value.identity not in known:
+            torch.default_generator.manual_seed(self.trial.seed)
+            tensor = value.make(_CPU if isinstance(value, opinfo.Sample) else self.trial.device)
+            known[value.identity] = tensor.layout == torch.strided and self.subject._takes(tensor)
+        return bool(known[value.identity])
+
+    # Calls
+
+    def wanted(self, lines: Iterable[str]) -> dict[str, list[str]]:
+        """The lines of each op that is asked for."""
+        return {op: own for op, own in by_op(list(lines)).items() if self.trial.wants(op)}
+
+    def at_each_shape(
+        self, lines: Iterable[str], dtype: torch.dtype | None = None
+    ) -> Iterator[Call]:
+        """Lines of the catalog, at each of the subject's shapes that plain torch allows."""
+        for line in itertools.chain(*self.wanted(lines).values()):
+            yield from self.fitting(line, self.shapes, dtype)
+
+    def each(self, lines: Iterable[str], dtype: torch.dtype | None = None) -> Iterator[Call]:
+        """As ``at_each_shape``, but the quick profile takes one shape for each line."""
+        for line in itertools.chain(*self.wanted(lines).values()):
+            calls = self.fitting(line, self.shapes, dtype)
+            yield from itertools.islice(calls, 1 if self.trial.is_quick else None)
+
+    def fitting(
+        self, line: str, shapes: Sequence[Shape], dtype: torch.dtype | None = None
+    ) -> Iterator[Call]:
+        for shape in shapes:
+            call = build(line, shape, dtype or self.dtype)
+            if plain_result(call) is not None:
+                yield call
+
+    def opinfo_ops(self, without: Iterable[str] = ()) -> dict[str, list[Any]]:
+        """OpInfo's entries for each op that is asked for, and has none of these lines."""
+        covered = by_op(list(without))
+        entries = opinfo.entries().items()
+        return {op: own for op, own in entries if op not in covered and self.trial.wants(op)}
+
+    def sampled(self, entry: Any, count: int | None = 1) -> Iterator[Call]:
+        """OpInfo's samples, in the subject's dtype if the op takes that. ``full`` takes all."""
+        dtypes = opinfo.dtypes_of(self.trial, entry)
+        dtype = self.dtype if self.dtype in dtypes else min(dtypes, key=str, default=None)
+        calls = opinfo.samples(self.trial, entry, dtype) if dtype else iter(())
+        return itertools.islice(calls, count if self.trial.is_quick else None)
+
+    def each_and_sampled(
+        self, lines: Iterable[str], where: Callable[[Any], bool] = lambda entry: True
+    ) -> Iterator[Call]:
+        """The lines, and a sample of each OpInfo entry that they do not cover."""
+        yield from self.each(lines)
+        for entry in itertools.chain(*self.opinfo_ops(without=lines).values()):
+            yield from self.sampled(entry) if where(entry) else ()
+
+    # The operands to wrap
+
+    def positions(self, call: Call) -> list[tuple[str, ...]]:
+        """All operands that the subject accepts, and then each of them alone.
+
+        Nothing can be written to a plain tensor from a subject without data, so that gets all.
+        """
+        names = [name for name, value in call.operands.items() if self.accepts(value)]
+        alone = self.subject.unwrap is not None and len(names) > 1
+        singles = names[: _MAX_ALONE if self.trial.is_quick else None] if alone else []
+        return [tuple(names)] * bool(names) + [(name,) for name in singles]
+
+    def main_positions(self, call: Call) -> list[tuple[str, ...]]:
+        """All operands, and the first alone: for laws that vary something else."""
+        return self.positions(call)[:2]
+
+    def as_weight(self, call: Call) -> tuple[str, ...]:
+        """The first operand alone, as a weight is among plain activations, if that is possible."""
+        return (self.main_positions(call) or [()])[-1]
+
+    # Cases
+
+    def case(self, call: Call, wrap: tuple[str, ...], **fields: Any) -> Case:
+        """A case whose program gets ``call``, its operands by name and as a list, and ``inputs``.
+
+        By default, a fault is put down to the call alone if that fails too.
+        """
+        inputs = {**call.operands, "call": call, **fields.pop("inputs", {})}
+        if not call.values:
+            fields["rules"] = replace(fields.get("rules", Rules()), values=False)
+        fields["promises"] = (*call.promises, *fields.get("promises", ()))
+        fields.setdefault("op", call.op)
+        fields.setdefault("simpler", lambda: [self.alone(call, wrap)])
+        if "device" in call.inputs:
+            fields["raw"] = (*fields.get("raw", ()), "device")
+        return Case(inputs, wrap, **fields)
+
+    def alone(self, call: Call, wrap: tuple[str, ...], **fields: Any) -> Case:
+        """The call itself: its result, or what it writes."""
+        program: Program = call_alone
+        if call.writes == ("x",) and not call.aliases:
+            program = write_to_x
+        elif call.writes:
+            written = Group(call.aliases.get(name, name) for name in call.writes)
+            program, fields["inputs"] = write_alone, {"written": written}
+        fields.setdefault("cause", f"{call.op} in place" if call.writes else _cause_of(call.op))
+        fields.setdefault("simpler", lambda: [self.wrapping(call, wrap)])
+        return self.case(call, wrap, program=program, **fields)
+
+    def wrapping(self, call: Call, wrap: tuple[str, ...], rules: Rules | None = None) -> Case:
+        """The call's operands, with no op at all."""
+        inputs = {**call.operands, "operands": Group(wrap)}
+        raw = ("device",) * ("device" in inputs)
+        return Case(inputs, wrap, program=wrap_alone, rules=rules or Rules(), raw=raw, cause="wrap")
+
+    def varied(self, call: Call, usual: Call, wrap: tuple[str, ...], **fields: Any) -> Case:
+        """A call alone that differs from a usual one, which explains its fault if it fails too."""
+        usual_wrap = tuple(
+            name for name in wrap if self.accepts(usual.operands.get(name, Device()))
+        )
+
+        def simpler() -> Iterator[Case]:
+            yield from [self.alone(usual, usual_wrap)] * bool(usual_wrap)
+            yield self.wrapping(call, wrap, fields.get("rules"))
+
+        return self.alone(call, wrap, simpler=simpler, **fields)
+
+    def of_x(self, program: Program | None, op: str | None = None, **fields: Any) -> Case:
+        """A case whose program gets a wrapped ``x`` of the subject's own shape."""
+        inputs = {"x": self.x, **fields.pop("inputs", {})}
+        return Case(inputs, fields.pop("wrap", ("x",)), op, program, **fields)
+
+
+def _cause_of(op: str) -> str:
+    """Ops that are thin layers over the same code stand and fall together."""
+    if op in _CASTS:
+        return "casts"
+    if op.startswith("resize"):
+        return "reshape"
+    return "torch.masked" if op.startswith("masked.") else op
+
+
+@dataclass(frozen=True)
+class PlainResult:
+    """What plain torch makes of a call on the CPU."""
+
+    tensor: Operand | None  # the form of the result, or of its last part
+    is_sequence: bool
+
+
+@functools.lru_cache(maxsize=16384)
+def plain_result(call: Call) -> PlainResult | None:
+    """None if plain torch rejects the call."""
+    torch.default_generator.manual_seed(0)
+    try:
+        result = call.bind({n: value.make(_CPU) for n, value in call.operands.items()})()
+    except Exception:
+        return None
+    is_sequence = isinstance(result, tuple | list)
+    last = result[-1] if is_sequence and result else result
+    is_dense = isinstance(last, Tensor) and last.layout == torch.strided
+    return PlainResult(Operand(tuple(last.shape), last.dtype) if is_dense else None, is_sequence)
+
+
+@functools.lru_cache(maxsize=16384)
+def giving_one_tensor(call: Call) -> tuple[Call, Operand] | None:
+    """The call, or its last part if it gives several, with the form of that tensor."""
+    result = plain_result(call)
+    if result is None or result.tensor is None:
+        return None
+    return call.written_as(f"{call.source}[-1]") if result.is_sequence else call, result.tensor

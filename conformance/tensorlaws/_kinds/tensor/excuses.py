@@ -1,0 +1,94 @@
+"""Second looks at a tensor subject's failure: is it torch's, or no failure at all?"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from tensorlaws._core.case import Case
+from tensorlaws._core.findings import Inherited, Unfit
+from tensorlaws._core.lane import open_lane
+from tensorlaws._core.trial import Failure, Rerun, Trial
+from tensorlaws._kinds.tensor import controls
+from tensorlaws._kinds.tensor.subject import TensorSubject
+from tensorlaws._kinds.tensor.traits import traits_of
+from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
+
+TensorTrial = Trial[TensorSubject]
+
+
+def controls_for(trial: TensorTrial, case: Case, failure: Failure) -> Iterator[TensorTrial]:
+    """The controls that work in the same way as the subject does."""
+    subject, kind = trial.subject, traits_of(trial).kind
+    suited = [controls.plain_meta] * (subject.unwrap is None)
+    if has_torch_dispatch(kind):
+        suited += [controls.lifting_wrapper if subject.lift else controls.sound_wrapper]
+    if has_torch_function(kind):
+        suited += [controls.empty_subclass]
+    if subject._has_context:
+        suited += [controls.function_mode, controls.dispatch_mode]
+    for control in suited or [controls.plain]:
+        yield _with(trial, control)
+
+
+def _with(trial: TensorTrial, subject: TensorSubject, lane: str | None = None) -> TensorTrial:
+    """The trial with another subject, or on another lane."""
+    lane = lane or trial.lane.name
+    target = trial.target if subject is trial.subject else f"{controls.__name__}:{subject.name}"
+    opened = trial.lane if lane == trial.lane.name else open_lane(lane)
+    cache = trial.cache.setdefault(("trial", subject.name, lane), {})
+    return replace(trial, subject=subject, target=target, lane=opened, cache=cache)
+
+
+def overrule(trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun) -> Failure | None:
+    if trial.subject.unwrap is None and _has_real_layout(trial, case, failure, rerun):
+        return None
+    if trial.subject.unwrap is None and _needs_values(trial, case, failure, rerun):
+        why = "only the values, which the subject lacks, make the call an error"
+        return Failure(Unfit(why, whole=True))
+    if held := _held_tensor_that_fails_alike(trial, case, failure, rerun):
+        message = f"{failure.finding.message}, as for the plain tensor that it holds in {held}"
+        return replace(failure, finding=Inherited(message))
+    return failure
+
+
+def _has_real_layout(trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun) -> bool:
+    """Whether the subject has a real result's layout, where torch's meta kernel has another."""
+    aspect = failure.difference.aspect if failure.difference else None
+    if trial.lane.name != "meta" or aspect not in ("shape", "dtype", "strides"):
+        return False
+    meta = rerun(_with(trial, controls.plain_meta, "cpu"), case)
+    differs_there = any(other.signature[:3] == failure.signature[:3] for other in meta)
+    return differs_there and not rerun(_with(trial, trial.subject, "cpu"), case)
+
+
+def _needs_values(trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun) -> bool:
+    """Whether torch's own meta tensors stop at the call for want of data."""
+    if failure.signature != ("no error",) or not case.rules.oracle:
+        return False
+    seen = replace(case, rules=replace(case.rules, raises=False, oracle=False))
+    errors = rerun(_with(trial, controls.plain_meta), seen)
+    return any("meta" in error.finding.message.lower() for error in errors)
+
+
+def _held_tensor_that_fails_alike(
+    trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun
+) -> str | None:
+    """torch can do less with some dtypes, such as pickling float8. A wrapper inherits that."""
+    subject = trial.subject
+    is_wrapper = has_torch_dispatch(traits_of(trial).kind)
+    if not is_wrapper or failure.error is None or failure.finding.blame or case.ranks:
+        return None
+    alone = replace(case, rules=replace(case.rules, oracle=False))
+    for name in traits_of(trial).odd_inner_tensors:
+
+        def inner(plain: Tensor, name: str = name) -> Tensor:
+            held: Tensor = getattr(subject.wrap(plain), name)
+            return held
+
+        holder = replace(controls.plain, name=f"inner {name}", wrap=inner)
+        if any(
+            other.signature == failure.signature for other in rerun(_with(trial, holder), alone)
+        ):
+            return name
+    return None

@@ -1,0 +1,1 @@
+"""The laws for tensor subclasses, one topic to a module."""

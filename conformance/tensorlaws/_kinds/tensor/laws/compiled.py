@@ -1,0 +1,251 @@
+"""Under the compiler, an op gives its eager result. Many ops share one graph, which is cheaper."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorlaws._core.case import Batch, Case, Fragment, Group
+from tensorlaws._core.compare import Same
+from tensorlaws._kinds.tensor import catalog
+from tensorlaws._kinds.tensor.builder import (
+    CaseBuilder,
+    Op,
+    Yields,
+    giving_one_tensor,
+    has_data,
+    tensor_law,
+)
+from tensorlaws._kinds.tensor.calls import Call, build
+from tensorlaws._kinds.tensor.laws.autograd import WITH_FLAGS, backward, floats_of, gradient_case
+from tensorlaws._kinds.tensor.operands import Operand
+from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._kinds.tensor.traits import traits_of
+from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
+
+_OPTIONS: dict[str, Any] = {"patience": 20, "lanes": ("cpu", "cuda"), "when": has_data}
+
+
+@dataclass(frozen=True, eq=False)
+class Together(Fragment):
+    """Several calls in one function, which gives the list of their results."""
+
+    calls: tuple[Call, ...]
+
+    @functools.cached_property
+    def operands(self) -> dict[str, Any]:
+        return {name: value for call in self.calls for name, value in call.operands.items()}
+
+    @property
+    def names(self) -> Any:  # type: ignore[override]
+        return {name: value for call in self.calls for name, value in call.names.items()}
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(self.operands)
+
+    @property
+    def is_expression(self) -> bool:
+        return False
+
+    @functools.cached_property
+    def source(self) -> str:
+        writes = [call.written_out for call in self.calls if call.writes]
+        results = ", ".join(call.written_out for call in self.calls if not call.writes)
+        return "\n".join([*writes, f"return [{results}]"])
+
+
+def _smooth(call: Call) -> Call:
+    """With positive operands. Gradients are summed over a graph, so one NaN would hide the rest."""
+    operands = {n: t for n, t in call.inputs.items() if isinstance(t, Operand)}
+    return call.having(**{name: replace(t, positive=True) for name, t in operands.items()})
+
+
+def _one_call_of_each_op(cases: CaseBuilder, lines: list[str]) -> Iterator[Call]:
+    for op, own in cases.wanted(lines).items():
+        calls = [call for call in cases.each(own) if "mask" not in call.inputs or len(own) < 3]
+        if op not in catalog.NEED_VALUES:
+            picked = cases.trial.some(calls, 1, "compiled", op)
+            yield from map(_smooth, picked + [c for c in calls[1:2] if op == "linear"])
+
+
+def _batched(
+    cases: CaseBuilder,
+    calls: list[Call],
+    make: Callable[[Any, tuple[str, ...]], Case],
+    eager: Callable[[Call, tuple[str, ...]], Case],
+) -> Iterator[Case]:
+    """``make(call, wrap)`` for each call. Those that work in ``eager`` are compiled together."""
+
+    def merge(members: list[Case]) -> Case:
+        calls = [case.inputs["call"] for case in members]
+        own = (c.numbered(n) if c.writes else c for n, c in enumerate(calls))
+        together = Together(tuple(own))
+        wrap = [
+            call.aliases.get(name, name)
+            for call, case in zip(together.calls, members, strict=True)
+            for name in case.wrap
+        ]
+        ops = tuple(call.op for call in calls)
+        return replace(make(together, tuple(dict.fromkeys(wrap))), op=None, ops=ops)
+
+    detach = _smooth(build("torch.detach(input=x)", cases.shape, cases.dtype))
+    trivial = replace(make(detach, ("x",)), cause="the compiler")
+    batches: dict[Any, Batch] = {}
+    for call in calls:
+        wrap = cases.as_weight(call)
+        case = make(call, wrap)
+        case.simpler = [eager(call, wrap), trivial].copy
+        case.batch = batches.setdefault(call.inputs["x"], Batch(merge, trivial))
+        case.batch.cases.append(case)
+        yield case
+
+
+def _case(call: Any, wrap: tuple[str, ...], program: Any, inputs: Any, **fields: Any) -> Case:
+    calls = call.calls if isinstance(call, Together) else [call]
+    written = Group(each.aliases.get(name, name) for each in calls for name in each.writes)
+    given = {"call": call, "operands": Group(call.parameters), "written": written, **inputs}
+    promises = tuple(promise for each in calls for promise in each.promises)
+    op = calls[0].op
+    fields = {"promises": promises, "cause": f"{op}, compiled", **fields}
+    return Case({**call.operands, **given}, wrap, op, program, **fields)
+
+
+def _backends(cases: CaseBuilder) -> list[str]:
+    # AOTAutograd traces wrappers, and stops at any other subclass, which Dynamo alone can trace.
+    kind = traits_of(cases.trial).kind
+    quick = "eager" if has_torch_function(kind) and not has_torch_dispatch(kind) else "aot_eager"
+    return [quick] if cases.trial.is_quick else [quick, "inductor"]
+
+
+def compiled_forward(
+    subject: TensorSide,
+    call: Op,
+    operands: list[Tensor],
+    written: list[Tensor],
+    backend: str,
+    dynamic: bool,
+) -> Yields:
+    yield subject.compile(call, backend, dynamic)(*operands)
+    yield written
+
+
+def compiled_backward(
+    subject: TensorSide, call: Op, operands: list[Tensor], leaves: list[Tensor], backend: str
+) -> Yields:
+    for leaf in leaves:
+        leaf.requires_grad_()
+    result = subject.compile(call, backend, False)(*operands)
+    yield result
+    backward(result)
+    yield [leaf.grad for leaf in leaves]
+
+
+def _forward(cases: CaseBuilder, lines: list[str], dynamic: bool) -> Iterator[Case]:
+    calls = list(_one_call_of_each_op(cases, lines))
+    for backend in _backends(cases):
+        inputs = {"backend": backend, "dynamic": dynamic}
+        make = functools.partial(_case, program=compiled_forward, inputs=inputs)
+        yield from _batched(cases, calls, make, cases.alone)
+
+
+@tensor_law("compile.static", **_OPTIONS)
+def static(cases: CaseBuilder) -> Iterator[Case]:
+    """Under ``torch.compile``, each op gives its eager result and makes its writes."""
+    return _forward(cases, cases.everything, dynamic=False)
+
+
+@tensor_law("compile.dynamic", **_OPTIONS)
+def dynamic(cases: CaseBuilder) -> Iterator[Case]:
+    """Under ``torch.compile(dynamic=True)``, where sizes are symbols, each op is right too."""
+    return _forward(cases, cases.pure, dynamic=True)
+
+
+@tensor_law("compile.backward", promise="gradients", **_OPTIONS)
+def gradients(cases: CaseBuilder) -> Iterator[Case]:
+    """Under ``torch.compile``, each op gives the right gradients."""
+    found = filter(None, map(giving_one_tensor, _one_call_of_each_op(cases, cases.pure)))
+    calls = [call for call, result in found if result.dtype.is_floating_point]
+
+    def eager(call: Call, wrap: tuple[str, ...]) -> Case:
+        return gradient_case(cases, call, wrap, floats_of(call))
+
+    for backend in _backends(cases):
+
+        def make(call: Any, wrap: tuple[str, ...], backend: str = backend) -> Case:
+            inputs = {"backend": backend, "leaves": Group(floats_of(call))}
+            return _case(call, wrap, compiled_backward, inputs, rules=WITH_FLAGS)
+
+        yield from _batched(cases, calls, make, eager)
+
+
+def reused(subject: TensorSide, call: Op, x: Tensor, other: Tensor, backend: str) -> Yields:
+    other = subject.wrap_variant(other)
+    function = subject.compile(call, backend, False)
+    yield function(x)
+    yield function(other)
+
+
+@tensor_law("compile.reuse", **{**_OPTIONS, "when": lambda s: has_data(s) and bool(s.variants)})
+def reuse(cases: CaseBuilder) -> Iterator[Case]:
+    """A function compiled for one configuration gives another configuration its own result."""
+    calls = list(_one_call_of_each_op(cases, cases.pure))
+    for backend, number in itertools.product(_backends(cases), range(len(cases.subject.variants))):
+
+        def make(call: Any, wrap: tuple[str, ...], how: Any = (backend, number)) -> Case:
+            inputs = {"backend": how[0], "other": call.operands["x"]}
+            return _case(call, wrap, reused, inputs, raw=("other",), setting={"variant": how[1]})
+
+        yield from _batched(cases, calls, make, cases.alone)
+
+
+class Holder(nn.Module):
+    """Calls a function with its weight, and with the other operands as inputs."""
+
+    def __init__(self, call: Op, weight: Tensor) -> None:
+        super().__init__()
+        self.call, self.weight = call, nn.Parameter(weight, requires_grad=False)
+
+    def forward(self, *others: Tensor) -> Any:
+        return self.call(self.weight, *others)
+
+
+def exported(subject: TensorSide, call: Op, operands: list[Tensor]) -> Yields:
+    weight, *others = operands
+    module: nn.Module = Holder(call, weight)
+    if not subject.is_plain:
+        module = torch.export.export(module, tuple(others)).module()
+    yield module(*others)
+
+
+@tensor_law("compile.export", **_OPTIONS)
+def export(cases: CaseBuilder) -> Iterator[Case]:
+    """A module with the subject as its weight gives the same results after ``torch.export``."""
+    # torch cannot export `.data` of a plain tensor either.
+    calls = [call for call in _one_call_of_each_op(cases, cases.pure) if call.op != "data"]
+    return _batched(
+        cases, calls, functools.partial(_case, program=exported, inputs={}), cases.alone
+    )
+
+
+def _compiled_twice(cases: CaseBuilder) -> Iterator[Case]:
+    for line in ("F.linear(input=a, weight=x, bias=b)", "torch.mul(input=x, other=2)", "x.clone()"):
+        call = build(line, cases.shape, cases.dtype)
+        yield cases.case(
+            call, ("x", "y"), inputs={"y": cases.x}, simpler=[cases.alone(call, ("x",))].copy
+        )
+
+
+@tensor_law("lifecycle.compile", _compiled_twice, patience=6)
+def compiled_twice(subject: TensorSide, call: Op, x: Tensor, y: Tensor) -> Yields:
+    """A function compiled with ``aot_eager`` gives its eager result for each tensor in turn."""
+    before = subject.saved_state(x)
+    yield call(x)
+    function = subject.compile(call, "aot_eager", False)
+    yield function(x)
+    yield function(y)
+    yield Same(subject.state(x), before)

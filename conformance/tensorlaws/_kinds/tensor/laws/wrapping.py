@@ -1,0 +1,103 @@
+"""Wrapping alone: the ground that every other law stands on."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tensorlaws._core.case import Case, Rules
+from tensorlaws._core.compare import Same, excerpt
+from tensorlaws._core.findings import Wrong
+from tensorlaws._core.lane import WITH_DATA
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data, tensor_law
+from tensorlaws._kinds.tensor.operands import SIZES, Operand, draw_layout, draw_shape
+from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._kinds.tensor.subject import DTYPES
+
+ROUND_TRIP_ERROR = 0.25  # of the norm: 4-bit weights lose about 0.1
+
+
+def _tensors(build: CaseBuilder) -> Iterator[Case]:
+    """Some of these give a quantizer a range of zero to divide by."""
+    x, sizes = build.x, {name: shapes(build.shape) for name, shapes in SIZES.items()}
+    row = x.shape[-1] if x.shape else 1
+    tensors = {
+        "random": [build.operand(shape) for shape in build.shapes],
+        "zeros": [replace(x, pattern=(0,))],
+        "constant": [replace(x, pattern=(3,))],
+        "dtypes": [replace(x, dtype=dtype) for dtype in DTYPES],
+        "large": [build.operand(shape) for shape in sizes.pop("large")],
+        "small": [build.operand(shapes[0]) for shapes in sizes.values()],
+        "zero_row": [replace(x, pattern=(0,) * row + (1, 3, 2) * row)],
+    }
+    inputs = {"bound": build.subject.tolerance.get("round_trip", ROUND_TRIP_ERROR)}
+    inputs["is_packed"] = build.subject.module is not None
+    for op, operands in tensors.items():
+        for operand in filter(build.accepts, operands):
+            told = replace(operand, described=f"of {operand.dtype} and shape {operand.shape}")
+            # Another sort of tensor is then no second fault.
+            first = Case(
+                {"x": x, **inputs}, (), "random", round_trip, {}, _ALONE, ("x",), cause="wrap"
+            )
+            simpler = None if operand == x else lambda first=first: [first]
+            yield replace(first, inputs={"x": told, **inputs}, op=op, simpler=simpler)
+
+
+_ALONE = Rules(oracle=False, inheritable=False)
+
+
+@tensor_law("dispatch.round_trip", _tensors, packed=True, lanes=WITH_DATA, when=has_data)
+def round_trip(subject: TensorSide, x: Tensor, bound: float, is_packed: bool) -> Yields:
+    """Unwrapping gives back what was wrapped, to within the subject's rounding.
+
+    The other laws give plain torch the rounded values, so only this one sees the rounding.
+    """
+    original = x.clone()
+    wrapped = subject.wrap(x)
+    yield Same(is_packed or str(wrapped.shape), is_packed or str(original.shape))
+    unwrapped = subject.values(wrapped)
+    yield Same((unwrapped.shape, unwrapped.dtype), (original.shape, original.dtype))
+    yield Same(is_packed or wrapped.dtype, is_packed or original.dtype)
+    demand_close(unwrapped, original, bound)
+    yield Same(x, original)
+
+
+def demand_close(got: Tensor, want: Tensor, bound: float) -> None:
+    """A few lost values hardly move the norm, so the worst of them counts too, by half."""
+    got, want = (t.detach().cpu().to(torch.complex128).flatten() for t in (got, want))
+    for order, share in ((2, 1), (torch.inf, 0.5)) if want.numel() else ():
+        loss = float(share * (got - want).norm(order) / want.norm(order).clamp(min=1e-30))
+        if not loss <= bound:
+            at = int((got - want).abs().nan_to_num(torch.inf).argmax())
+            came = f"{excerpt(got.real, at)} for {excerpt(want.real, at)}"
+            raise Wrong(f"found {came}: a relative error of {loss:.2g}, above {bound:g}", "wrap")
+
+
+def draw_operand(build: CaseBuilder, choices: random.Random) -> Operand:
+    """In any layout, at one of the subject's shapes or at any other that it accepts."""
+    shape = choices.choice(build.shapes) if choices.choice([True, False]) else draw_shape(choices)
+    operand = build.operand(shape if build.accepts(build.operand(shape)) else build.shape)
+    return operand.laid_out(draw_layout(choices, operand.shape))
+
+
+def _layouts(build: CaseBuilder) -> Iterator[Case]:
+    def draw(choices: random.Random) -> Case:
+        return Case({"x": draw_operand(build, choices)}, ("x",), cause="wrap")
+
+    return build.trial.drawn(draw, 60)
+
+
+@tensor_law("layout.wrap_values", _layouts, packed=True)
+def wrap_values(x: Tensor) -> Yields:
+    """A wrapped tensor has the shape, dtype, device and values of the original, in any layout."""
+    yield x
+
+
+@tensor_law("layout.wrap_strides", _layouts, promise="strides")
+def wrap_strides(x: Tensor) -> Yields:
+    """A wrapped tensor has exactly the strides and storage offset of the original."""
+    yield x.stride()
+    yield x.storage_offset()
+    yield x.is_contiguous()

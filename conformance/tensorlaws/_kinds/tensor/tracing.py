@@ -1,0 +1,181 @@
+"""Watch which lines of the subject's own code run, and which handler each op reaches."""
+
+import ast
+import functools
+import inspect
+import linecache
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+from tensorlaws._core.findings import Frame, is_own_code
+
+Line = tuple[CodeType, int]
+
+_is_own_file = functools.cache(is_own_code)
+
+
+@dataclass(eq=False)
+class Activation:
+    """One call of one of the subject's own functions."""
+
+    code: CodeType
+    op: Any = None  # for __torch_function__ and __torch_dispatch__: the function or op at hand
+    in_call: bool = False  # it ran for the case's own call, and not for the code around that
+    looked_up: bool = False  # its caller took it from a table or a closure, as one does a handler
+    lines: list[int] = field(default_factory=list)
+    callees: list["Activation"] = field(default_factory=list)
+    departure: str | None = None  # the aspect in which its result is not plain torch's
+
+    def all_lines(self) -> set[Line]:
+        own = {(self.code, line) for line in self.lines}
+        return own.union(*(callee.all_lines() for callee in self.callees))
+
+
+# Given an op and its arguments before it runs, gives a function that judges its result.
+Watcher = Callable[[Any, Any, Any], Callable[[Any], str | None] | None]
+
+
+@contextmanager
+def traced(watcher: Watcher, ignored: frozenset[CodeType]) -> Iterator[list[Activation]]:
+    """Yields the list of entries into the subject's code, in the order in which they end.
+
+    Nothing that runs inside a function of ``ignored`` is traced.
+    """
+    entries: list[Activation] = []
+    active: dict[FrameType, Activation] = {}
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        code = frame.f_code
+        if not _is_own_file(code.co_filename):
+            return None
+        stack = list(_callers(frame))
+        if any(caller.f_code in ignored for caller in stack):
+            return None
+        caller = next((caller for caller in stack if caller in active), None)
+        parent = active[caller] if caller else None
+        dispatched = _dispatched(frame)
+        op = dispatched[0] if dispatched else None
+        in_call = any(caller.f_code.co_filename == "<generated>" for caller in stack)
+        activation = active[frame] = Activation(code, op, in_call)
+        is_entry = parent is None or (op is not None and not _is_handling(op, stack, active))
+        judge = watcher(*dispatched) if is_entry and dispatched else None
+        if parent is not None and caller is not None and not is_entry:
+            activation.looked_up = op is not None or _was_looked_up(frame, caller)
+            parent.callees.append(activation)
+        raised = False
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+            nonlocal raised
+            if event == "line":
+                activation.lines.append(frame.f_lineno)
+            elif event == "exception":
+                raised = True
+            elif event == "return":
+                del active[frame]
+                if judge and not (raised and argument is None) and argument is not NotImplemented:
+                    activation.departure = judge(argument)
+                if is_entry:
+                    entries.append(activation)
+            return on_event
+
+        return on_event
+
+    before = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield entries
+    finally:
+        sys.settrace(before)
+
+
+def _callers(frame: FrameType) -> Iterator[FrameType]:
+    while frame.f_back is not None:
+        frame = frame.f_back
+        yield frame
+
+
+def _dispatched(frame: FrameType) -> tuple[Any, Any, Any] | None:
+    """The op, arguments and keywords, if this is a __torch_function__ or __torch_dispatch__."""
+    code = frame.f_code
+    if code.co_argcount != 5:
+        return None
+    owner, op, _, args, kwargs = (frame.f_locals.get(name) for name in code.co_varnames[:5])
+    kind = owner if isinstance(owner, type) else type(owner)
+    hooks = ("__torch_function__", "__torch_dispatch__")
+    found = (vars(base).get(hook) for base in kind.__mro__ for hook in hooks)
+    functions = (inspect.unwrap(getattr(hook, "__func__", hook)) for hook in found if hook)
+    is_hook = any(getattr(function, "__code__", None) is code for function in functions)
+    return (op, args, kwargs or {}) if is_hook else None
+
+
+def _is_handling(op: Any, stack: list[FrameType], active: dict[FrameType, Activation]) -> bool:
+    """Whether the op has merely been passed on to a base class."""
+    ops = (active[caller].op for caller in stack if caller in active)
+    return next((other for other in ops if other is not None), None) is op
+
+
+def _was_looked_up(frame: FrameType, caller: FrameType) -> bool:
+    code, calling = frame.f_code, caller.f_code
+    if (
+        frame.f_back is not caller
+        or code.co_name.startswith("__")
+        or code.co_name.endswith("comp>")
+    ):
+        return False
+    arguments = (caller.f_locals.get(name) for name in calling.co_varnames[: calling.co_argcount])
+    is_callback = any(getattr(value, "__code__", None) is code for value in arguments)
+    return not is_callback and code.co_name not in {*calling.co_names, "<genexpr>"}
+
+
+@dataclass(frozen=True)
+class Handler:
+    frame: Frame  # the line that gave the result
+    name: str  # the same for every op that it handles, and after edits elsewhere in its file
+    is_general: bool  # it is the code that every op without a handler of its own goes through
+
+
+def handler_of(entry: Activation, general: set[Line]) -> Handler:
+    """The function or the branch that dealt with an entry's op."""
+    op_name = getattr(entry.op, "__name__", "").partition(".")[0].strip("_")
+    activation = entry
+    while True:
+        chosen = [
+            callee
+            for callee in activation.callees
+            if callee.looked_up or (op_name and op_name in callee.code.co_name.split("_"))
+            if callee.all_lines() - general
+        ]
+        if not chosen:
+            break
+        activation = chosen[-1]
+    code = activation.code
+    own = [line for line in activation.lines if (code, line) not in general]
+    lines = own or activation.lines or [code.co_firstlineno]
+    frame = Frame(code.co_filename, lines[-1], code.co_name)
+    name = f"{code.co_name} in {frame.file_name}"
+    if own and activation.op is not None:  # one branch of a long function
+        name += f", {_branch_at(frame)}"
+    elif own and code.co_name in ("_", "<lambda>"):  # such names do not tell handlers apart
+        name += f", {linecache.getline(frame.file, code.co_firstlineno).strip()[:80]}"
+    return Handler(frame, name, is_general=not own)
+
+
+def _branch_at(frame: Frame) -> str:
+    """The test of the outermost ``if`` or ``case`` whose body holds the line."""
+    for node in ast.walk(_tree_of(frame.file)):
+        holds = isinstance(node, ast.If | ast.match_case) and (
+            node.body[0].lineno <= frame.line <= (node.body[-1].end_lineno or 0)
+        )
+        if holds and not any(isinstance(part, ast.ClassDef) for part in ast.walk(node)):
+            test = node.test if isinstance(node, ast.If) else node.pattern  # type: ignore[attr-defined]
+            return f"if {ast.unparse(test)[:80]}"
+    return frame.text[:80]
+
+
+@functools.cache
+def _tree_of(file: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(file)))

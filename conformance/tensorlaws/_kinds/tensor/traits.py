@@ -1,0 +1,124 @@
+"""What a subject's own ``wrap`` shows about it: its type, its rounding and its state."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlaws._core.compare import Comparison, Same, record, snapshot
+from tensorlaws._core.findings import Refused, Unfit, Wrong, summary
+from tensorlaws._core.trial import Trial
+from tensorlaws._kinds.tensor.operands import Shape
+from tensorlaws._kinds.tensor.subject import TensorSubject
+from tensorlaws._private.global_state import GlobalStateKept
+
+_MAX_ROUNDING = 0.15  # more than this is no excuse for an op's error
+
+
+@dataclass(frozen=True)
+class Traits:
+    kind: type[Tensor] = Tensor
+    rounding: float = 0  # the error of its wrap, relative to the largest value
+    host_state: tuple[str, ...] = ()  # the entries that are declared or found to stay on the host
+    derived_state: tuple[str, ...] = ()  # those that depend on the values or the shape
+    broken: str | None = None  # how wrapping alone fails for the simplest tensor
+    odd_inner_tensors: tuple[str, ...] = ()  # the plain tensors in it that have another dtype
+
+
+@dataclass(frozen=True)
+class Held:
+    """What a subject holds when it is given a tensor."""
+
+    values: Tensor | None  # on the CPU; None if they are the tensor's own
+    rounding: float
+    requires_grad: bool
+
+
+def traits_of(trial: Trial[TensorSubject]) -> Traits:
+    if "traits" not in trial.cache:
+        trial.cache["traits"] = Traits()
+        # The adapter has passed a trial run. If it fails here, the cases will report that.
+        with contextlib.suppress(Exception), GlobalStateKept(), torch.random.fork_rng([]):
+            trial.cache["traits"] = _find_traits(trial.subject, trial.device)
+    traits: Traits = trial.cache["traits"]
+    return traits
+
+
+def _find_traits(subject: TensorSubject, device: torch.device) -> Traits:
+    shapes, dtype = subject._fitting(device)
+
+    def numbers(shape: Shape, scale: float = 3) -> Tensor:
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * scale
+        return (values if dtype.is_floating_point else values.abs()).to(dtype).to(device)
+
+    def state(plain: Tensor) -> Mapping[str, Any]:
+        torch.default_generator.manual_seed(0)
+        with subject.context():
+            return subject.state(subject.wrap(plain)) if subject.state else {}
+
+    plain = numbers(shapes[0])
+    with subject.context():
+        wrapped = subject.wrap(plain.clone())
+        broken = None if subject.module else _other_form(wrapped, plain)
+    rounding = 0.0
+    try:
+        rounding = round_trip(subject, plain).rounding
+    except (Refused, Wrong) as finding:
+        broken = finding.message
+    first = state(numbers(shapes[0]))
+
+    def differing(plain: Tensor) -> set[str]:
+        other = state(plain) if subject._takes(plain) else first
+        pairs = {name: record(Same(first[name], other.get(name))) for name in first}
+        return {name for name, pair in pairs.items() if Comparison().first(pair, None)}
+
+    others = [numbers(shapes[0], -7), *map(numbers, shapes[1:])]
+    derived = set().union(*map(differing, others)) - differing(numbers(shapes[0]))
+    elsewhere = [
+        n for n, t in first.items() if isinstance(t, Tensor) and t.device != wrapped.device
+    ]
+    host_state = (*subject.host_state, *elsewhere)
+    odd = [name for name, t in vars(wrapped).items() if type(t) is Tensor and t.dtype != dtype]
+    return Traits(type(wrapped), rounding, host_state, (*sorted(derived),), broken, (*odd,))
+
+
+def _other_form(came: Tensor, plain: Tensor) -> str | None:
+    if str(tuple(came.shape)) == str(tuple(plain.shape)) and came.dtype == plain.dtype:
+        return None
+    return f"gave {came.dtype} and shape {tuple(came.shape)} for {_told(plain)}"
+
+
+def _told(plain: Tensor) -> str:
+    return f"a {plain.dtype} tensor of shape {tuple(plain.shape)}"
+
+
+def round_trip(subject: TensorSubject, plain: Tensor) -> Held:
+    """``unwrap(wrap(plain))``, so that plain torch can start from the subject's rounded values."""
+    if not subject._takes(plain):
+        raise Unfit("accepts refuses the case's tensors", whole=True)
+    if subject.unwrap is None or plain.is_meta:
+        return Held(None, 0, False)
+    # A dense copy, so that a layout which the subject mishandles cannot pass for rounding.
+    dense = plain.detach().clone(memory_format=torch.contiguous_format)
+    given = snapshot(dense)
+    try:
+        with GlobalStateKept(), subject.context():
+            wrapped = subject.wrap(dense)
+            held = snapshot(subject.unwrap(wrapped))
+    except Exception as error:
+        # No fault of the case's op: dispatch.round_trip reports it, once.
+        problem = f"unwrap(wrap(x)), for {_told(plain)}, raised {summary(error)}"
+        raise Refused(problem, whole=True) from error
+    if problem := _other_form(held, plain):
+        raise Wrong(f"unwrap(wrap(x)) {problem}", "wrap", whole=True)
+    if held.equal(given) or bool((held.eq(given) | (held.isnan() & given.isnan())).all()):
+        return Held(None, 0, wrapped.requires_grad)
+    rounding = 0.0
+    if given.is_floating_point():
+        error_size = (held.double() - given.double()).abs().nan_to_num(0, 0).max()
+        share = error_size / given.double().abs().nan_to_num(0, 0).max()
+        rounding = min(float(share.nan_to_num(0, 0)), _MAX_ROUNDING)
+    return Held(held, rounding, wrapped.requires_grad)
