@@ -155,6 +155,10 @@ class StatefulTensor:
             f"dtype={self.dtype}, device={self.device})"
         )
 
+    def _give_payload(self, other: "StatefulTensor") -> None:
+        """`other.reset_payload(self.payload)`, then `set_null()`, without their checks."""
+        other._state, other._payload, self._payload = _HOLD, self._payload, None
+
     def _require_payload(self, what: str) -> torch.Tensor:
         if self._payload is None:
             raise RuntimeError(f"{what} needs a payload, and this StatefulTensor is FREE")

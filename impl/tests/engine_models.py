@@ -1,6 +1,7 @@
 """Small models for the engine's tests, each beside a plain copy."""
 
 import copy
+import gc
 
 import torch
 from torch import nn
@@ -32,7 +33,8 @@ def pair(device, budget=TIGHT, model=None, **options):
 
 
 def loss(model, device):
-    return (model(rows(device)) - 1).square().mean()
+    dtype = next(model.parameters()).dtype
+    return (model(rows(device).to(dtype)) - 1).square().mean()
 
 
 def step(model, optimizer, device):
@@ -48,3 +50,29 @@ def assert_same(got, want):
 def assert_same_weights(model, plain):
     got, want = ({k: v.cpu().clone() for k, v in m.state_dict().items()} for m in (model, plain))
     assert_same(got, want)
+
+
+def fetched_by(handle, work):
+    before = handle.stats.bytes_fetched
+    work()
+    return handle.stats.bytes_fetched - before
+
+
+def gradients(model):
+    return [None if p.grad is None else p.grad.cpu().clone() for p in model.parameters()]
+
+
+class DeviceMemory:
+    """What the device's own counters show beyond what it held when this was made."""
+
+    def __init__(self, device):
+        gc.collect()
+        self._counters = torch.get_device_module(device)
+        self._start = self._counters.memory_allocated()
+        self._counters.reset_peak_memory_stats()
+
+    def held(self):
+        return self._counters.memory_allocated() - self._start
+
+    def peak(self):
+        return self._counters.max_memory_allocated() - self._start

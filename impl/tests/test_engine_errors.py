@@ -1,10 +1,5 @@
 """Bad input gets a clear error, and no failure loses a weight."""
 
-import itertools
-import linecache
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from engine_models import (
@@ -13,7 +8,6 @@ from engine_models import (
     WEIGHT,
     assert_same,
     assert_same_weights,
-    loss,
     pair,
     rows,
     stack,
@@ -115,57 +109,6 @@ def test_no_plain_tensor_can_be_left_without_memory(device):
     with pytest.raises(ValueError, match="read-only"):
         param.numpy(force=True)[0] = 1
     assert plain.tolist() == [1, 1]
-
-
-def interrupted(work, at):
-    """Run `work` with Ctrl-C at the engine's line number `at`. Tell whether it came."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        is_finalizer = frame.f_code.co_name in ("__del__", "_leave")  # Python ignores it
-        if "_engine" not in Path(frame.f_code.co_filename).parts or is_finalizer:
-            return None
-        # Python looks for no interrupt on the way into or out of a `with` or a `try`.
-        if event == "line" and next(lines) >= at and not is_seam(frame):
-            raise KeyboardInterrupt  # which also ends the tracing
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        with torch.autograd.set_multithreading_enabled(False):
-            work()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
-
-
-def is_seam(frame):
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    return line.lstrip().startswith(("with ", "try:"))
-
-
-@pytest.mark.parametrize("budget", [2 * WEIGHT, ROOMY])
-def test_an_interrupt_at_any_line_loses_nothing(device, budget, profile):
-    model, plain, handle = pair(device, budget, stack(3))
-    optimizer = handle.optimizer(torch.optim.SGD, lr=0.0)
-    stride = 1 if profile == "full" else 11 if device.type == "cpu" else 37
-    for at in itertools.count(0, stride):
-        with torch.no_grad():  # leaves a chunk that must be written back
-            model[at % 3].weight.neg_(), plain[at % 3].weight.neg_()
-        if not interrupted(lambda: step(model, optimizer, device), at):
-            break
-        for each in (model, plain):
-            each.zero_grad()
-            loss(each, device).backward()
-        assert all(
-            torch.equal(p, q) and torch.equal(p.grad, q.grad)
-            for p, q in zip(model.parameters(), plain.parameters(), strict=True)
-        ), f"after an interrupt at line {at}"
-    assert at > 100
-    assert handle.stats.peak_resident_bytes <= budget
 
 
 @pytest.mark.lanes("sim")

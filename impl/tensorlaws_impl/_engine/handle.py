@@ -11,12 +11,7 @@ from tensorlaws_impl._engine.interrupts import finish
 from tensorlaws_impl._engine.layout import HOST
 from tensorlaws_impl._engine.model import newcomers
 from tensorlaws_impl._engine.model.intake import Intake
-from tensorlaws_impl._engine.model.restore import (
-    Storages,
-    gather_state_dict,
-    is_elsewhere_in_part,
-    restore,
-)
+from tensorlaws_impl._engine.model.restore import Storages, restore
 from tensorlaws_impl._engine.optimizer.host_optimizer import host_optimizer
 from tensorlaws_impl._engine.stats import Stats
 from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
@@ -33,8 +28,9 @@ class Handle:
         self._intake = intake
         self._residency = intake.residency
         # Through these the tensors are found after the model is gone.
-        self._tables = [tensor_tables(module) for module in model.modules()]
-        self._hooks: list[Any] = []
+        self._tables = {id(module): tensor_tables(module) for module in model.modules()}
+        for module in model.modules():
+            weakref.finalize(module, _forget_module, weakref.ref(self), id(module)).atexit = False
         self._homes = {name: HOST if t.is_meta else t.device for name, t in _named_tensors(model)}
 
     @property
@@ -61,7 +57,7 @@ class Handle:
             params = model.parameters()
         elif params is None:
             params = dict.fromkeys(
-                p for table, _ in self._tables for p in table.values() if p is not None
+                p for table, _ in self._tables.values() for p in table.values() if p is not None
             )
         return host_optimizer(kind, params, master_dtype, options)
 
@@ -81,7 +77,7 @@ class Handle:
         named = [] if model is None else _named_tensors(model)
         homes = {id(tensor): self._homes.get(name, usual) for name, tensor in named}
         now = [] if model is None else [tensor_tables(module) for module in model.modules()]
-        for parameters, buffers in [*self._tables, *now]:
+        for parameters, buffers in [*self._tables.values(), *now]:
             for table in (parameters, buffers):
                 for name, tensor in list(table.items()):
                     inner = [] if tensor is None else chunk_tensors_in(tensor)
@@ -90,18 +86,17 @@ class Handle:
                         residency.sweep()
                     elif table is buffers and id(tensor) in homes and not (inner or tensor.is_meta):
                         table[name] = tensor.to(homes[id(tensor)])
-        for hook in self._hooks:
-            hook.remove()
         newcomers.stop_watching(self._intake)
         residency.sweep()
         residency.vacate()
-        residency.has_model, self._tables = False, []
+        residency.has_model, self._tables = False, {}
 
-    def _gather_state_dicts(self) -> None:
-        model = self._model()
-        for module in () if model is None else model.modules():
-            if any(map(is_elsewhere_in_part, module.parameters(recurse=False))):
-                self._hooks.append(module.register_state_dict_post_hook(gather_state_dict))
+
+def _forget_module(reference: "weakref.ref[Handle]", key: int) -> None:
+    """The tensors of a module that was replaced must be free to go."""
+    handle = reference()
+    if handle is not None and handle._model() is not None:
+        handle._tables.pop(key, None)
 
 
 def _named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:

@@ -24,8 +24,8 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(t: Tensor) -> "Layout":
-        offset = int(t.storage_offset())
-        return Layout(t.dtype, t.size(), t.stride(), offset, t.is_conj(), t.is_neg())
+        fields = t.dtype, t.shape, t.stride(), t.storage_offset(), t.is_conj(), t.is_neg()
+        return tuple.__new__(Layout, fields)  # quicker than Layout(*fields)
 
     @staticmethod
     def flat(length: int, dtype: torch.dtype = torch.uint8) -> "Layout":

@@ -55,13 +55,12 @@ def offload(
     intake = Intake(residency, backings, size)
     plan = intake.plan(in_order)
     backings.check_plan((_described(plan), store.budget), _overlapping_parameters(plan))
-    intake.check_room(plan, model.modules())
+    intake.check_room(plan, ((m, p) for m in model.modules() for p in m.parameters(recurse=False)))
 
     handle = Handle(model, intake)
     try:
         residency.has_model = True
         chunks = intake.take(in_order, plan)
-        handle._gather_state_dicts()
         newcomers.watch(model, intake)
         _keep_resident_if_all_fits(residency, chunks, model)
         _expect(residency, uses, model.training)

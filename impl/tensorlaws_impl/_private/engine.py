@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import sys
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -130,6 +132,23 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
+def has_own_way_to_save(module: torch.nn.Module) -> bool:
+    return type(module)._save_to_state_dict is not torch.nn.Module._save_to_state_dict
+
+
+def save_from_another(module: Any, another: Callable[[Any], Any]) -> Callable[[], Any]:
+    """Take the module's own entries of a state dict from `another(module)`. Returns the undo."""
+
+    def _save_to_state_dict(self: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
+        source = self if keep_vars else another(self)
+        type(self)._save_to_state_dict(source, destination, prefix, keep_vars)
+
+    # A bound method follows a deep copy, and is pickled by its name alone.
+    module._save_to_state_dict = types.MethodType(_save_to_state_dict, module)
+    reference = weakref.ref(module)
+    return lambda: getattr(reference(), "__dict__", {}).pop("_save_to_state_dict", None)
+
+
 def lazy_bits_honoured() -> contextlib.AbstractContextManager[None]:
     """Inside `__torch_dispatch__`, make ops respect `conj()` again."""
     return _force_keys(_included_keys(), _excluded_keys() - _LAZY_BITS)
@@ -164,6 +183,7 @@ def never_compile(function: F) -> F:
     """
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]  # nor may it be inlined
     return function
 
 

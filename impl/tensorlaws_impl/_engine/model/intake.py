@@ -1,6 +1,6 @@
 """Moves tensors into chunks, and turns them into ChunkTensors in place."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,7 @@ class Intake:
     def __init__(self, residency: Residency, backings: Backings, chunk_size: int) -> None:
         self.residency = residency
         self.backings = backings
+        self.undo: list[Callable[[], Any]] = []  # for what was done to modules
         self._chunk_size = chunk_size
 
     def plan(self, items: Sequence[Item]) -> Plan:
@@ -55,11 +56,10 @@ class Intake:
         memory, make = self.residency.memory, self.backings.make
         return [(b, make(memory, b.nbytes, b.name, b.of_parameters, b.in_files)) for b in bins]
 
-    def check_room(self, plan: Plan, modules: Iterable[nn.Module]) -> None:
+    def check_room(self, plan: Plan, owned: Iterable[tuple[nn.Module, Tensor]]) -> None:
         """Refuse a chunk that is larger than the budget, unless ops may take it in parts."""
         budget = self.residency.store.budget
-        whole_users = (module for module in modules if isinstance(module, _USE_WHOLE_WEIGHTS))
-        used_whole = {id(p) for module in whole_users for p in module.parameters()}
+        used_whole = {id(p) for module, p in owned if isinstance(module, _USE_WHOLE_WEIGHTS)}
         for bin_, backing in sorted(plan, key=lambda pair: -pair[1].nbytes):
             tensor = bin_.items[0].tensor
             is_table = len(bin_.items) == 1 and tensor.dim() > 1 and id(tensor) not in used_whole

@@ -17,11 +17,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlaws_impl._engine.layout import Layout, as_bytes
 from tensorlaws_impl._engine.model.intake import Intake, items_of
+from tensorlaws_impl._engine.model.state_dicts import adapt_saving
 from tensorlaws_impl._engine.tensors.base import holds_own_data
 from tensorlaws_impl._engine.tensors.segment import Segment
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
 from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
-from tensorlaws_impl._private.engine import is_transformed, tensor_tables
+from tensorlaws_impl._private.engine import is_transformed, is_wrapper, tensor_tables
 
 _intakes = WeakIdKeyDictionary()  # of the modules of all offloaded models
 # Where a storage went, so that weights that are tied in a state dict stay aliases.
@@ -32,6 +33,7 @@ def watch(model: nn.Module, intake: Intake) -> None:
     _register_hooks()
     for module in model.modules():
         _intakes.setdefault(module, intake)
+        intake.undo += adapt_saving(module, list(module.parameters(recurse=False)))
         for tensor in _own_tensors(module).values():
             _check_when_lost(module, tensor)
 
@@ -39,6 +41,8 @@ def watch(model: nn.Module, intake: Intake) -> None:
 def stop_watching(intake: Intake) -> None:
     for module in [module for module, each in _intakes.items() if each is intake]:
         del _intakes[module]
+    for undo in intake.undo:
+        undo()
 
 
 @functools.cache
@@ -99,7 +103,7 @@ def _take(intake: Intake, module: nn.Module, name: str, tensor: Tensor) -> None:
         segment = None if item.members else _segment_with(tensor)
         is_in_place = segment is not None and segment.residency is residency
         plan = [] if is_in_place else intake.plan([item])
-        intake.check_room(plan, [module])
+        intake.check_room(plan, [(module, tensor)])
     except (ValueError, torch.OutOfMemoryError) as error:
         return _warn(module, name, str(error))
     if is_parameter and residency.lease is not None:
@@ -113,6 +117,8 @@ def _take(intake: Intake, module: nn.Module, name: str, tensor: Tensor) -> None:
         intake.take([item], plan)
     if storage is not None and isinstance(tensor, ChunkTensor):
         _taken[storage] = weakref.ref(tensor._segment)
+    if is_wrapper(tensor):
+        intake.undo += adapt_saving(module, [tensor])
     _check_when_lost(module, tensor)
 
 

@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tensorlaws_impl._engine.layout import HOST, Layout
+from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.model.classes import members_of, plain_class
 from tensorlaws_impl._engine.model.swap import swap_in
 from tensorlaws_impl._engine.tensors.gradients import keep_gradient
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
-from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in, rewrap
+from tensorlaws_impl._engine.tensors.wrappers import rewrap
 from tensorlaws_impl._private.engine import drop_late_hook, is_wrapper, make_subclass
 
 Storages = dict[Any, torch.UntypedStorage]
@@ -43,15 +43,3 @@ def plain_copy(tensor: Tensor, home: torch.device, storages: Storages) -> Tensor
     made = make_subclass(plain_class(tensor), plain, tensor.requires_grad)
     vars(made).update(tensor._attributes(), **members)
     return made
-
-
-def is_elsewhere_in_part(tensor: Tensor) -> bool:
-    return not all(each._has_all_bytes() for each in chunk_tensors_in(tensor))
-
-
-def gather_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """Put whole copies on the host in a state dict, so that one rank alone can read or write it."""
-    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-        value = state.get(prefix + name)
-        if isinstance(value, Tensor) and value is not param and chunk_tensors_in(value):
-            state[prefix + name] = plain_copy(value, HOST, {})

@@ -41,8 +41,8 @@ class Lease(Protocol):
 class Residency:
     """Moves chunks between their backings and the buffers of `store`, which it has to itself.
 
-    `fetch`, `fetch_to_add` and `release` must run inside `locked`, or under `lock` with a call of
-    `recover` after any exception. The other methods see to that themselves.
+    The methods for around an op must run inside `locked`, or under `lock` with a call of `recover`
+    after any exception. The others see to that themselves.
     """
 
     def __init__(self, store: BufferStore, usual_size: int = 0) -> None:
@@ -124,6 +124,24 @@ class Residency:
         if self._streams is not None:
             self._streams.before_op([chunk])
         chunk.state = UNREDUCED if chunk.backing.needs_reduce else DIRTY
+
+    def bring(self, chunk: Chunk, to_add: bool = False) -> None:
+        """`fetch` or `fetch_to_add`, then `release`: for an op that asks for nothing else.
+
+        The lock then keeps the chunk in place. This is the way of the fast paths, so it takes a
+        short cut in the usual case: the buffer of the chunk that is due last changes hands.
+        """
+        if self._streams is not None or self.lease is not None or chunk.backing.needs_reduce:
+            self.fetch_to_add(chunk) if to_add else self.fetch((chunk,))
+            return self.release((chunk,), HOLD_AFTER_FWD)
+        self.schedule.use(chunk)
+        if chunk.state is CLEAN or chunk.state is DIRTY:
+            self.stats.hits += 1
+        elif not (chunk.state is ABSENT and self._swap_in(chunk)):
+            self._load_missing((chunk,), to_add)
+            self.release((chunk,))
+        if to_add:
+            chunk.state = DIRTY
 
     def mark_written(self, chunk: Chunk) -> None:
         """Call this after `fetch`, before an op writes to the buffer."""
@@ -223,6 +241,29 @@ class Residency:
                     return self._load_tightly(chunks, to_add)
                 upload(chunk, self._streams, to_add)
                 chunk.cache.trans_state(COMPUTE)
+
+    def _swap_in(self, chunk: Chunk) -> bool:
+        """Load `chunk` into the first victim's buffer, if `_find_buffer` would choose that."""
+        nbytes = chunk.nbytes
+        if self.store._could_lend(nbytes):
+            return False
+        victim = self.schedule.victim()
+        size = 0 if victim is None else victim.views.nbytes
+        if victim is None or size < nbytes or (size > 2 * nbytes and size > self._usual_size):
+            return False
+        self.schedule.replace(victim, chunk)
+        if victim.state is not CLEAN:
+            write_back(victim, None)
+        victim.state = ABSENT
+        chunk.views, victim.views = victim.views, None  # type: ignore[assignment]
+        victim.cache._give_payload(chunk.cache)
+        if chunk.segments:
+            chunk.backing.upload(chunk.views[nbytes])
+            self.stats.misses += 1
+        else:
+            self.stats.hits += 1
+        chunk.state = CLEAN
+        return True
 
     def _load_tightly(self, chunks: Sequence[Chunk], to_add: bool) -> None:
         """The last resort: `chunks` may sit in buffers that are larger than they need."""

@@ -60,7 +60,7 @@ class Schedule:
         self.now += 1
         if chunk.state is not ABSENT:
             queue = self._queue
-            del queue[bisect_left(queue, (chunk.due, chunk.serial))]
+            del queue[0 if queue[0][2] is chunk else bisect_left(queue, (chunk.due, chunk.serial))]
             insort(queue, (due, chunk.serial, chunk))
         chunk.due = due
 
@@ -103,6 +103,14 @@ class Schedule:
     def discard(self, chunk: Chunk) -> None:
         """Note that `chunk` is no longer resident."""
         del self._queue[bisect_left(self._queue, (chunk.due, chunk.serial))]
+
+    def replace(self, victim: Chunk, chunk: Chunk) -> None:
+        queue = self._queue
+        if queue[-1][2] is victim:
+            queue.pop()
+        else:
+            self.discard(victim)
+        insort(queue, (chunk.due, chunk.serial, chunk))
 
     def touch(self, chunk: Chunk) -> None:
         """Note a use that follows no order. Such chunks leave first, the least recent ahead."""
@@ -169,4 +177,4 @@ class Schedule:
 
 def _is_idle(chunk: Chunk) -> bool:
     views = chunk.views
-    return chunk.cache.state is not _COMPUTE and not (views.lent and views.is_lent())
+    return chunk.cache._state is not _COMPUTE and not (views.lent and views.is_lent())

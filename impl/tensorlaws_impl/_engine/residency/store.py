@@ -44,6 +44,12 @@ class BufferStore:
         self.allocated_bytes += nbytes
         return buffer
 
+    def _could_lend(self, nbytes: int) -> bool:
+        lent = self.allocated_bytes
+        for buffer in self._idle:
+            lent -= buffer.nbytes
+        return lent + nbytes <= self.budget
+
     def give_back(self, buffer: torch.Tensor) -> None:
         self._idle.append(buffer)
 

@@ -22,6 +22,7 @@ class Views(dict[Place | int, Tensor]):
 
     def __init__(self, buffer: Tensor) -> None:
         self._storage = buffer.untyped_storage()
+        self.nbytes = buffer.nbytes
         # Each view has a storage object of its own, so its count of references tells if it is used.
         self._unused_counts: dict[Place, tuple[torch.UntypedStorage, int]] = {}
         self.lent: dict[Place, tuple[torch.UntypedStorage, int]] = {}

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.tensors.base import SegmentTensor
 from tensorlaws_impl._private.engine import graph_task_id
 
@@ -24,14 +23,10 @@ def add_to_gradient(target: Any, more: Any) -> bool:
         return False
     if graph_task_id() == -1 and not chunk.backing.needs_reduce:
         return False  # the general path may do it on the host
-    layout = Layout.of(target)
-    if layout.conj or layout.neg:
-        return False
     with residency.lock:
         try:
-            residency.fetch_to_add(chunk)
-            segment.on_device(layout).add_(more.resolve_conj().resolve_neg())
-            residency.release((chunk,))
+            residency.bring(chunk, to_add=True)
+            chunk.views[segment.start, segment.nbytes, target._layout()].add_(more)
         except BaseException:
             residency.recover()
             raise

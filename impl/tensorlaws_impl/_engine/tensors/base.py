@@ -50,9 +50,21 @@ class SegmentTensor(Tensor):
             private.check_data_assignments(_takes_data)
             device = segment.residency.store.device
             made = private.make_hollow(cls, layout[:4], device, segment.nbytes)
-            layout.marked(made)
-        made.__dict__["_segment"] = segment
+            if layout.conj or layout.neg:
+                layout.marked(made)
+        made.__dict__.update(_segment=segment, _known_layout=layout)
         return made
+
+    def _layout(self) -> Layout:
+        """`Layout.of(self)`, remembered."""
+        layout = self.__dict__.get("_known_layout")
+        if layout is None:
+            layout = self.__dict__["_known_layout"] = Layout.of(self)
+        return layout
+
+    def _forget_layout(self) -> None:
+        self.__dict__.pop("_known_layout", None)
+        self.__dict__.pop("_shortcut", None)
 
     def _as_view(self, plain: Tensor) -> "SegmentTensor":
         view = private.make_subclass(self._view_class(), plain)
@@ -109,12 +121,12 @@ class SegmentTensor(Tensor):
             chunk.backing.check_can_leave()
         if residency is not None and residency.lease is not None:
             residency.lease.end(residency)
-        self.__dict__.pop("_shortcut", None)
+        self._forget_layout()
 
     def _before_new_layout(self) -> None:
         if "_resident" in self.__dict__:
             self._before_moving()
-        self.__dict__.pop("_shortcut", None)
+        self._forget_layout()
 
     def _rebind(self, segment: Segment, layout: Layout) -> None:
         with torch.inference_mode(self.is_inference()):
@@ -122,7 +134,7 @@ class SegmentTensor(Tensor):
 
             def rebind() -> None:
                 self.__dict__.pop("_resident", None)
-                self.__dict__.pop("_shortcut", None)
+                self._forget_layout()
                 self._take_storage(hollow)
                 self.__dict__["_segment"] = segment
 
@@ -139,7 +151,7 @@ def _takes_data(target: Tensor, source: Tensor) -> bool:
         raise NotImplementedError(
             "a plain tensor cannot share the memory of an offloaded one: assign a clone() of it"
         )
-    return isinstance(target, SegmentTensor) and target.device == source.device
+    return isinstance(target, SegmentTensor) and target.is_meta == source.is_meta
 
 
 def holds_own_data(tensor: Tensor) -> bool:

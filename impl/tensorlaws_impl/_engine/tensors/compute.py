@@ -28,7 +28,7 @@ def compute(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
             if segment.chunk and (may_grow or op.sees_storage or segment.start % tensor.itemsize):
                 copies[segment] = segment.device_bytes().clone().untyped_storage()
         for tensor in tensors:
-            layout, segment = Layout.of(tensor), tensor._segment
+            layout, segment = tensor._layout(), tensor._segment
             copy = copies.get(segment)
             plain[id(tensor)] = segment.on_device(layout) if copy is None else layout.over(copy)
         for tensor in written:

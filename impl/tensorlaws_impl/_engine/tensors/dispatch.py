@@ -43,16 +43,25 @@ def _run_with_data(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         residency.do_chores()
     if op.name in lazy.OPS and (result := lazy.defer(func, op, args, kwargs)) is not None:
         return result
+    if all(map(_is_weight_on_device, tensors)):
+        return compute(func, op, args, kwargs)
     if op.name == "_grouped_mm" and (result := parts.by_groups(func, args, kwargs)) is not None:
         return result
     if op.name in parts.LOOKUPS and not (op.writes or parts.keeps_row_numbers(op, args)):
         args = parts.look_up(op, args)
-    elif tensors and on_host.is_better(op, args, kwargs):
+        if not find((*args, *kwargs.values())):
+            return func(*args, **kwargs)
+    elif on_host.is_better(op, args, kwargs):
         return on_host.run(func, op, args, kwargs)
     args, kwargs = parts.narrow(op, args, kwargs)
     if len(tensors) > 1 and not _fit_together(tensors):
         args, kwargs = _with_small_operands_copied(op, args, kwargs)
     return compute(func, op, args, kwargs)
+
+
+def _is_weight_on_device(tensor: SegmentTensor) -> bool:
+    chunk = tensor._segment.chunk
+    return chunk is None or (chunk.is_on_device() and chunk.gradient_dtype is None)
 
 
 def _set(func: Any, args: Arguments, kwargs: Keywords) -> Tensor:

@@ -9,17 +9,19 @@ their storage during the call. Saved-tensor hooks keep the place of a weight in 
 fetches it again and is lent a view, and a buffer is not reused while such a view is alive.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.residency.chunk import Chunk
 from tensorlaws_impl._engine.residency.residency import HOLD_AFTER_FWD, Residency
 from tensorlaws_impl._engine.residency.views import Place
 from tensorlaws_impl._engine.tensors.base import DATA, SegmentTensor
+from tensorlaws_impl._engine.tensors.segment import Segment
 from tensorlaws_impl._private import engine as private
 from tensorlaws_impl._private.engine import (
     base_of,
@@ -31,60 +33,69 @@ from tensorlaws_impl._private.engine import (
 )
 
 _set_storage = DATA.__set__
+_COMMON_OTHERS = frozenset([Tensor, type(None), int, float, bool, tuple])  # spares isinstance
 
 
-class _Shortcut(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Shortcut:
     """What this path needs of a tensor. It is dropped when the tensor's layout or data changes."""
 
     residency: Residency
     chunk: Chunk
+    segment: Segment
     place: Place
     hollow: SegmentTensor  # an alias that has the tensor's own storage and version counter
 
 
 def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
     """The result of a function that only reads, or None if it has to take the general path."""
-    values = [*args, *kwargs.values()] if kwargs else list(args)
-    chunks: list[Chunk] = []
-    residency, operands = None, []
+    values = [*args, *kwargs.values()] if kwargs else [*args]
+    operands: dict[int, _Shortcut] = {}  # by position
+    first, has_one_chunk = None, True
     for position, value in enumerate(values):
-        if type(value) is not Tensor and isinstance(value, Tensor):
+        if type(value) not in _COMMON_OTHERS and isinstance(value, Tensor):
             shortcut = value.__dict__.get("_shortcut") or _make_shortcut(value)
-            if shortcut is None or shortcut.hollow._segment.chunk is not shortcut.chunk:
+            if shortcut is None or shortcut.segment.chunk is not shortcut.chunk:
                 return None
-            if residency is not shortcut.residency:
-                if residency is not None:
-                    return None
-                residency = shortcut.residency
-            if shortcut.chunk not in chunks:
-                chunks.append(shortcut.chunk)
-            operands.append((position, shortcut))
-    if residency is None or residency.chores or not is_plain_eager():
+            operands[position] = shortcut
+            if first is None:
+                first = shortcut
+            elif shortcut.chunk is not first.chunk:
+                has_one_chunk = False
+    if first is None or first.residency.chores or not is_plain_eager():
         return None
-    if len(chunks) > 1 and sum([chunk.nbytes for chunk in chunks]) > residency.store.budget:
-        return None
-    records = torch.is_grad_enabled()
+    residency, records = first.residency, is_grad_enabled()
     if records and (private.is_autocast_on() or not private.saved_tensor_hooks_are_allowed()):
         return None
 
     with residency.lock:
         try:
-            residency.fetch(chunks)
+            if has_one_chunk:
+                residency.bring(first.chunk)
+            elif not _bring_together(residency, operands.values()):
+                return None
             if records:
-                result = _record(func, args, kwargs, [(values[i], each) for i, each in operands])
-            else:
-                for position, shortcut in operands:
-                    values[position] = shortcut.chunk.views[shortcut.place]
-                if kwargs:
-                    keywords = dict(zip(kwargs, values[len(args) :], strict=True))
-                    result = func(*values[: len(args)], **keywords)
-                else:
-                    result = func(*values)
-            residency.release(chunks, HOLD_AFTER_FWD)
+                return _record(func, args, kwargs, values, operands)
+            for position, shortcut in operands.items():
+                values[position] = shortcut.chunk.views[shortcut.place]
+            if kwargs:
+                keywords = dict(zip(kwargs, values[len(args) :], strict=True))
+                return func(*values[: len(args)], **keywords)
+            return func(*values)
         except BaseException:
             residency.recover()
             raise
-    return result
+
+
+def _bring_together(residency: Residency, operands: Collection[_Shortcut]) -> bool:
+    chunks = {each.chunk: each.chunk.nbytes for each in operands}
+    if sum(chunks.values()) > residency.store.budget:
+        return False
+    if any(each.residency is not residency for each in operands):
+        return False
+    residency.fetch([*chunks])
+    residency.release(chunks, HOLD_AFTER_FWD)  # the lock keeps them in place
+    return True
 
 
 def _make_shortcut(tensor: Tensor) -> _Shortcut | None:
@@ -103,26 +114,28 @@ def _make_shortcut(tensor: Tensor) -> _Shortcut | None:
         with torch.inference_mode(False):
             hollow = private.make_subclass(tensor._view_class(), tensor)
     hollow.__dict__["_segment"] = segment
-    shortcut = _Shortcut(residency, chunk, (segment.start, segment.nbytes, layout), hollow)
+    shortcut = _Shortcut(residency, chunk, segment, (segment.start, segment.nbytes, layout), hollow)
     tensor.__dict__["_shortcut"] = shortcut
     return shortcut
 
 
-def _record(func: Any, args: Any, kwargs: Any, operands: list[tuple[Tensor, _Shortcut]]) -> Any:
+def _record(
+    func: Any, args: Any, kwargs: Any, values: list[Any], operands: dict[int, _Shortcut]
+) -> Any:
     with no_subclass_torch_function(), no_dispatch():
         try:
-            for tensor, shortcut in operands:
-                _set_storage(tensor, shortcut.chunk.views[shortcut.place])
+            for position, shortcut in operands.items():
+                _set_storage(values[position], shortcut.chunk.views[shortcut.place])
             private.push_saved_tensor_hooks(_pack, _unpack)
             result = func(*args, **kwargs) if kwargs else func(*args)
             private.pop_saved_tensor_hooks()
-            for tensor, shortcut in operands:
-                _set_storage(tensor, shortcut.hollow)
+            for position, shortcut in operands.items():
+                _set_storage(values[position], shortcut.hollow)
         except BaseException:  # a `finally` could itself be interrupted
             if private.has_saved_tensor_hooks():
                 private.pop_saved_tensor_hooks()
-            for tensor, shortcut in operands:
-                _set_storage(tensor, shortcut.hollow)
+            for position, shortcut in operands.items():
+                _set_storage(values[position], shortcut.hollow)
             raise
     return result
 
@@ -134,8 +147,8 @@ _Saved = tuple[Any, int, Any]
 
 @never_compile
 def _pack(tensor: Tensor) -> _Saved:
-    weight = tensor if isinstance(tensor, SegmentTensor) else base_of(tensor)
-    if not isinstance(weight, SegmentTensor):
+    weight = base_of(tensor) if type(tensor) is Tensor else tensor
+    if weight is None or not isinstance(weight, SegmentTensor):
         return tensor.detach(), version_of(tensor), None  # an output must not hold its own node
     hollow = weight.__dict__["_shortcut"].hollow
     return hollow, version_of(hollow), weight if weight is tensor else Layout.of(tensor)
@@ -155,18 +168,16 @@ def _unpack(saved: _Saved) -> Tensor:
     if type(source) is Layout:
         segment, layout = tensor._segment, source
     elif shortcut := source.__dict__.get("_shortcut"):  # it may have been given new data
-        segment, layout = shortcut.hollow._segment, shortcut.place[2]
+        segment, layout = shortcut.segment, shortcut.place[2]
     else:
         return source
     residency, chunk = segment.residency, segment.chunk
-    if torch.is_grad_enabled():  # a graph of the backward pass would keep the view
+    if is_grad_enabled():  # a graph of the backward pass would keep the view
         return tensor._view_class()._over(segment, layout)
     with residency.lock:
         try:
-            residency.fetch((chunk,))
-            view = chunk.views.lend((segment.start, segment.nbytes, layout))
-            residency.release((chunk,))
+            residency.bring(chunk)
+            return chunk.views.lend((segment.start, segment.nbytes, layout))
         except BaseException:
             residency.recover()
             raise
-    return view

@@ -36,12 +36,13 @@ def gradient_chunk(
     residency: Residency, chunk: Chunk, weights: torch.dtype, dtype: torch.dtype
 ) -> Chunk:
     """Where the gradients of `chunk` go. They lie as its weights do, scaled to their dtype."""
-    if (weights, dtype) not in chunk.gradients:
+    gradients = chunk.gradients.get((weights, dtype))
+    if gradients is None:
         backing = chunk.backing.for_gradients(chunk.nbytes * dtype.itemsize // weights.itemsize)
         gradients = residency.add(f"the gradients of {chunk.name}", backing)
         gradients.gradient_dtype = dtype
         chunk.gradients[weights, dtype] = gradients
-    return chunk.gradients[weights, dtype]
+    return gradients
 
 
 @never_compile
@@ -57,8 +58,10 @@ def keep_gradient(param: Any) -> None:
         grad = param.grad
         if grad is None:
             return
-        if not isinstance(grad, ChunkTensor):  # later passes add to the ChunkTensor in place
+        if type(grad) is not ChunkTensor:  # later passes add to the ChunkTensor in place
             grad = param.grad = _stored(residency, chunk, param, grad)
+    if not (chunk.backing.needs_reduce or residency.memory.non_blocking):
+        return  # there is no one to tell, and no gain in leaving early
     gradients = grad._segment.chunk if isinstance(grad, ChunkTensor) else None
     is_in_chunk = gradients is not None and gradients.gradient_dtype is not None
     chunk.backing.after_gradient(is_in_chunk, residency.reduce_all)
@@ -74,38 +77,46 @@ def _segment_of(param: Any) -> Segment:
 
 
 def _stored(residency: Residency, chunk: Chunk, param: Tensor, grad: Tensor) -> Tensor:
-    if grad.is_sparse and chunk.backing.needs_reduce:
+    if chunk.backing.needs_reduce and grad.is_sparse:
         grad = grad.to_dense()
     if grad.requires_grad or grad.layout != torch.strided or not holds_own_data(grad):
         return grad  # a chunk can keep neither a history nor another format
-    layout = Layout.of(param)
-    if not isinstance(param, ChunkTensor) or param.nbytes > param._segment.nbytes:
-        own = grad.clone()
-        return ChunkTensor._over(Segment().adopt(residency, own.untyped_storage()), Layout.of(own))
+    if not isinstance(param, ChunkTensor):
+        return _stored_apart(residency, grad)
+    weights, dtype = param._layout(), grad.dtype
+    layout, nbytes = _gradient_layout(weights, dtype)
+    if nbytes * weights.dtype.itemsize > param._segment.nbytes * dtype.itemsize:  # it is expanded
+        return _stored_apart(residency, grad)
 
-    gradients = gradient_chunk(residency, chunk, layout.dtype, grad.dtype)
-    start = param._segment.start * grad.itemsize // layout.dtype.itemsize
-    layout = _gradient_layout(layout, grad.dtype)
-    if (reference := gradients.segments.get(start)) and (earlier := reference()):
-        earlier.adopt(residency, earlier.read())  # someone has kept the last gradient
+    gradients = gradient_chunk(residency, chunk, weights.dtype, dtype)
+    start = param._segment.start * dtype.itemsize // weights.dtype.itemsize
     if not gradients.segments:
         gradients.arrivals = 0
+    elif (reference := gradients.segments.get(start)) and (earlier := reference()):
+        earlier.adopt(residency, earlier.read())  # someone has kept the last gradient
     segment = Segment()
-
-    def store() -> None:
-        if gradients.nbytes > residency.store.budget and gradients.backing.has_all_bytes():
-            storage = segment.place(residency, gradients, start, grad.nbytes).on_host(to_write=True)
-            assert storage is not None
-            layout.over(storage).copy_(grad)
-        else:
-            residency.fetch_to_add(gradients)
-            segment.place(residency, gradients, start, grad.nbytes).on_device(layout).copy_(grad)
-            residency.release((gradients,))
-
-    residency.locked(store)
+    with residency.lock:
+        try:
+            if gradients.nbytes > residency.store.budget and gradients.backing.has_all_bytes():
+                storage = segment.place(residency, gradients, start, nbytes).on_host(to_write=True)
+                assert storage is not None
+                layout.over(storage).copy_(grad)
+            else:
+                residency.bring(gradients, to_add=True)
+                segment.place(residency, gradients, start, nbytes)
+                gradients.views[start, nbytes, layout].copy_(grad)
+        except BaseException:
+            residency.recover()
+            raise
     return ChunkTensor._over(segment, layout)
 
 
+def _stored_apart(residency: Residency, grad: Tensor) -> Tensor:
+    own = grad.clone()
+    return ChunkTensor._over(Segment().adopt(residency, own.untyped_storage()), Layout.of(own))
+
+
 @functools.lru_cache(maxsize=4096)
-def _gradient_layout(param: Layout, dtype: torch.dtype) -> Layout:
-    return param.packed()._replace(dtype=dtype)
+def _gradient_layout(param: Layout, dtype: torch.dtype) -> tuple[Layout, int]:
+    layout = param.packed()._replace(dtype=dtype)
+    return layout, layout.span()[1]

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tensorlaws_impl._engine.layout import Layout
-from tensorlaws_impl._engine.tensors import fast_evicting, fast_resident
+from tensorlaws_impl._engine.tensors import fast_evicting, fast_resident, large_embedding
 from tensorlaws_impl._engine.tensors.base import find, holds_own_data
 from tensorlaws_impl._engine.tensors.fetcher import ChunkFetcher, Defaults
 from tensorlaws_impl._engine.tensors.gradients import watch_gradient
@@ -26,10 +27,12 @@ _SPLITS = frozenset([torch.tensor_split, Tensor.tensor_split])
 
 # cuDNN takes the weights of all layers in one op, and keeps a flat copy of them for backward.
 _RECURRENT = frozenset([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu])
-_SPECIAL = _SPLITS | _RECURRENT | {private.flatten_rnn_weights}
+_SPECIAL = _SPLITS | _RECURRENT | {private.flatten_rnn_weights, F.embedding}
 
 
 def _call_special(func: Any, args: Any, kwargs: Any) -> Any:
+    if func is F.embedding:
+        return large_embedding.embedding(*args, **kwargs)
     if func in _SPLITS:
         args = (*args[:1], *map(_copied, args[1:]))
         return func(*args, **{k: v if k == "input" else _copied(v) for k, v in kwargs.items()})

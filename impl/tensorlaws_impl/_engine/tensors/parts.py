@@ -53,7 +53,7 @@ def narrow(op: Op, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywor
     """The arguments, with small views of absent weights as copies in chunks of their own."""
     tensors = find((*args, *kwargs.values()))
     resting = [tensor for tensor in tensors if rests_here(tensor._segment)]
-    small = [t for t in resting if is_small_part(t._segment, Layout.of(t).bytes_used())]
+    small = [t for t in resting if is_small_part(t._segment, t._layout().bytes_used())]
     if not small or op.sees_storage:
         return args, kwargs
     small_ids = set(map(id, small))
@@ -115,22 +115,23 @@ def look_up(op: Op, args: Arguments) -> Arguments:
     if indices.device not in (table.device, HOST) or table.numel() == 0:
         return args
 
-    wanted = indices.to(HOST, copy=True)
+    # In Python, since a token's few indices would be lost in the cost of torch's ops.
+    wanted, length = indices.flatten().tolist(), table.shape[0]
     if op.name == "index":
-        wanted = wanted.where(wanted >= 0, wanted + len(table))
-    rows, places = wanted.unique(return_inverse=True)
-    numbers = rows.tolist()
-    if numbers[0] < 0 or numbers[-1] >= len(table):
+        wanted = [row + length if row < 0 else row for row in wanted]
+    numbers = sorted(set(wanted))
+    if numbers[0] < 0 or numbers[-1] >= length:
         error = RuntimeError if "bag" in op.name else IndexError
         bad = numbers[0] if numbers[0] < 0 else numbers[-1]
-        raise error(f"index out of range: {bad} is out of bounds for {len(table)} rows")
-    segment, row_bytes = table._segment, table.nbytes // len(table)
+        raise error(f"index out of range: {bad} is out of bounds for {length} rows")
+    segment, row_bytes = table._segment, table.nbytes // length
     if not is_small_part(segment, min(len(numbers) * row_bytes, segment.nbytes - 1)):
         return args
 
     changed = list(args)
-    changed[at_table] = _upload_rows(table, rows)
-    places = places.to(indices.device, indices.dtype)
+    changed[at_table] = _upload_rows(table, numbers)
+    place_of = {row: place for place, row in enumerate(numbers)}
+    places = indices.new_tensor([place_of[row] for row in wanted]).view(indices.shape)
     changed[at_indices] = [places, *args[1][1:]] if op.name == "index" else places
     if "bag" in op.name and len(args) > 8:  # padding_idx
         changed[8] = numbers.index(args[8]) if args[8] in numbers else -1
@@ -142,20 +143,21 @@ def keeps_row_numbers(op: Op, args: Arguments) -> bool:
     return op.name == "_embedding_bag" and len(args) > 4 and args[4] == 2
 
 
-def _upload_rows(table: SegmentTensor, rows: Tensor) -> Tensor:
+def _upload_rows(table: SegmentTensor, rows: list[int]) -> Tensor:
     """The rows are as large as the op's result at most, so they count as an activation."""
-    segment = table._segment
+    segment, layout = table._segment, table._layout()
     residency, chunk = segment.residency, segment.chunk
     assert residency is not None and chunk is not None
-    picked = torch.empty(len(rows), *table.shape[1:], dtype=table.dtype, device=table.device)
+    picked = torch.empty((len(rows), *layout.shape[1:]), dtype=layout.dtype, device=table.device)
     with residency.lock:
-        residency.flush([chunk])
-        values = _peek(segment, Layout.of(table))
-        if picked.nbytes // len(rows) < _LARGE_ROW:
-            picked.copy_(values.index_select(0, rows))
+        if chunk.last_copy is not None:
+            residency.flush([chunk])
+        values = _peek(segment, layout)
+        if len(rows) > 1 and picked.nbytes // len(rows) < _LARGE_ROW:
+            picked.copy_(values.index_select(0, torch.tensor(rows, device=HOST)))
         else:
-            for place, row in enumerate(rows.tolist()):
-                picked[place].copy_(values[row])
+            for place, row in enumerate(rows):
+                picked[place] = values[row]
         residency.stats.bytes_fetched += picked.nbytes
         residency.stats.misses += 1
     return picked
@@ -171,7 +173,7 @@ def by_groups(func: Any, args: Arguments, kwargs: Keywords) -> Tensor | None:
     edges = list(itertools.pairwise([0, *ends.tolist()]))
     used = [(expert, first, last) for expert, (first, last) in enumerate(edges) if first < last]
     nbytes = min(len(used) * experts.nbytes // len(edges), experts._segment.nbytes - 1)
-    if not used or not is_small_part(experts._segment, nbytes):
+    if not 0 < len(used) < len(edges) or not is_small_part(experts._segment, nbytes):
         return None
     layout, result = Layout.of(experts), None
     for expert, first, last in used:

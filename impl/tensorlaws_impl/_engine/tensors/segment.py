@@ -39,7 +39,8 @@ class Segment:
         self._reference = chunk.segments[start] = self._reference or weakref.ref(self)
         self.residency, self.chunk, self.start, self.nbytes = residency, chunk, start, nbytes
         self.loose = self.recipe = None
-        self._leave(*left)
+        if left[1] is not None:
+            self._leave(*left)
         return self
 
     def adopt(self, residency: Residency, storage: torch.UntypedStorage) -> "Segment":

@@ -17,7 +17,7 @@ from tensorlaws_impl._private.engine import never_compile, no_subclass_torch_fun
 _Self = TypeVar("_Self", bound="ChunkTensor")
 
 _ADD_IN_PLACE = torch.ops.aten.add_.Tensor
-_OWN_ATTRIBUTES = ("_segment", "_owner", "_home", "_resident", "_shortcut")
+_OWN_ATTRIBUTES = ("_segment", "_owner", "_home", "_resident", "_shortcut", "_known_layout")
 
 
 class ChunkTensor(SegmentTensor):
@@ -101,6 +101,11 @@ class ChunkTensor(SegmentTensor):
         plain = self._at_rest()
         text = repr(plain.requires_grad_(self.requires_grad))
         return text if plain.device == self.device else f"{text[:-1]}, device='{self.device}')"
+
+    def __format__(self, spec: str) -> str:
+        """Torch formats a 0-d tensor as a number only if it is of no subclass."""
+        is_number = self.dim() == 0 and not isinstance(self, torch.nn.Parameter)
+        return format(self.detach().item(), spec) if is_number else super().__format__(spec)
 
     # Copies.
 
