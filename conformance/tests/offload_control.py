@@ -1,15 +1,45 @@
 """The controls among engines. They offload nothing, so they keep every promise but memory's."""
 
 import functools
+import json
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 
 from tensorlaws import OffloadSubject
+from tensorlaws._kinds.offload.optimizers import WithMasters
+
+
+def from_files(module, device, budget, path):
+    """Fills the module with tensors that safetensors maps from their files."""
+    found = {}
+    for file in Path(path).glob("*.safetensors") if Path(path).is_dir() else [path]:
+        try:
+            with safe_open(file, "pt") as opened:
+                found.update({key: opened.get_tensor(key) for key in opened.offset_keys()})
+        except Exception as error:
+            raise ValueError(f"{file} cannot be read") from error
+    tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    if bad := [
+        key for key, t in tensors.items() if key not in found or found[key].shape != t.shape
+    ]:
+        index = json.loads(Path(path, "model.safetensors.index.json").read_text())
+        raise ValueError(f"{bad[0]} is not right in {index['weight_map'].get(bad[0])}")
+    for key, tensor in tensors.items():
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        torch.utils.swap_tensors(
+            tensor, torch.nn.Parameter(found[key]) if is_parameter else found[key]
+        )
+    return module.to(device)
+
 
 on_device = OffloadSubject(
     name="on_device",
     manage=lambda module, device, budget: module.to(device),
+    manage_files=from_files,
+    master_optimizer=WithMasters,
     waives={"budget": "everything is on the device"},
 )
 

@@ -91,7 +91,8 @@ def each_law():
 @pytest.mark.parametrize("law", list(each_law()))
 def test_plain_torch_passes_every_case(law, device, profile):
     results = run("on_device", law, device.type, profile=profile)
-    assert [result for result in results if result.verdict != "pass"] == []
+    right = "not_exercised" if law == "offload.interrupts" else "pass"  # it has no code of its own
+    assert [result for result in results if result.verdict != right] == []
 
 
 @pytest.mark.lanes("sim", "cuda")

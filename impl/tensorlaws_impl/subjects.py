@@ -90,8 +90,10 @@ hook_param = TensorSubject(
 _handles = weakref.WeakKeyDictionary[nn.Module, Any]()
 
 
-def _manage(module: nn.Module, device: torch.device, budget: int, group: Any = None) -> nn.Module:
-    _handles[module] = tensorlaws_impl.offload(module, device, budget, group=group)
+def _manage(
+    module: nn.Module, device: torch.device, budget: int, path: Any = None, group: Any = None
+) -> nn.Module:
+    _handles[module] = tensorlaws_impl.offload(module, device, budget, group=group, weights=path)
     return module
 
 
@@ -99,21 +101,36 @@ def _optimizer(model: nn.Module, kind: Any, **options: Any) -> Any:
     return _handles[model].optimizer(kind, **options)
 
 
-offload = OffloadSubject(name="offload", manage=_manage, optimizer=_optimizer)
+def _master_optimizer(model: nn.Module, kind: Any, **options: Any) -> Any:
+    return _handles[model].optimizer(kind, master_dtype=torch.float32, **options)
 
 
-def _manage_without_fast_paths(module: nn.Module, device: torch.device, budget: int) -> nn.Module:
+offload = OffloadSubject(
+    name="offload",
+    manage=_manage,
+    manage_files=_manage,
+    optimizer=_optimizer,
+    master_optimizer=_master_optimizer,
+)
+
+
+def _manage_without_fast_paths(*arguments: Any) -> nn.Module:
     with mock.patch.dict(os.environ, TENSORLAWS_FAST_PATHS="0"):
-        return _manage(module, device, budget)
+        return _manage(*arguments)
 
 
 offload_general = OffloadSubject(
-    name="offload_general", manage=_manage_without_fast_paths, optimizer=_optimizer
+    name="offload_general",
+    manage=_manage_without_fast_paths,
+    manage_files=_manage_without_fast_paths,
+    optimizer=_optimizer,
+    master_optimizer=_master_optimizer,
 )
 
 sharded = OffloadSubject(
     name="sharded",
-    manage=lambda module, device, budget: _manage(module, device, budget, dist.group.WORLD),
+    manage=lambda module, device, budget: _manage(module, device, budget, group=dist.group.WORLD),
     optimizer=_optimizer,
+    master_optimizer=_master_optimizer,
     ranks=[2, 3],
 )

@@ -214,6 +214,21 @@ def resident(module):
     """Offloads nothing."""
 
 
+def frees_on_out_of_memory(module, device, budget):
+    """Makes room by dropping a weight that it never fetches again."""
+    forward = module.to(device).forward
+
+    def retrying(x):
+        try:
+            return forward(x)
+        except torch.OutOfMemoryError:
+            next(module.parameters()).data.zero_()
+            raise
+
+    module.forward = retrying
+    return module
+
+
 MUTANTS, SUBJECTS = listed(
     Mutant("offload.expressions", of_class(NoFetchForTranspose), "transpose"),
     Mutant("offload.expressions", of_class(NoFetchForReflected), "rsub"),
@@ -238,6 +253,12 @@ MUTANTS, SUBJECTS = listed(
     Mutant("offload.backward", engine(overwrites_gradients), "two_backward_passes"),
     Mutant("offload.isolation", engine(one_global_buffer), "two_models"),
     Mutant("offload.recovery", engine(stays_in_compute), "op_raises", verdict="crash"),
+    Mutant(
+        "offload.recovery",
+        OffloadSubject(name="frees_a_weight", manage=frees_on_out_of_memory),
+        "out_of_memory_in_inference",
+        "sim",
+    ),
     Mutant("offload.schedules", engine(drops_gradients_on_inference), "without_failures"),
     Mutant("offload.host_memory", engine(keeps_a_second_copy), "weights"),
     Mutant("offload.host_memory", streaming("pins_each", pins_each=True), "weights", "sim"),

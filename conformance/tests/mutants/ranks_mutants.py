@@ -70,6 +70,10 @@ def load_each_rank(model, optimizer, folder):
     optimizer.load_state_dict(of_optimizer)
 
 
+def without_masters(model, kind, **options):
+    return kind(model.parameters(), **options)
+
+
 MUTANTS, SUBJECTS = listed(
     Mutant("ranks.single_process", engine("sums", reducing(sum_of_ranks)), "Linear/2"),
     Mutant("ranks.schedules", engine("reduces_once", reduces_first_gradient_only)),
@@ -78,6 +82,9 @@ MUTANTS, SUBJECTS = listed(
         "ranks.agree",
         engine("no_broadcast", functools.partial(replicate, broadcast=False)),
         "own_seeds/2",
+    ),
+    Mutant(
+        "ranks.master_weights", engine("no_masters", master_optimizer=without_masters), "AdamW/2"
     ),
     Mutant("ranks.memory", engine("no_shards"), "weights/2"),
     Mutant(

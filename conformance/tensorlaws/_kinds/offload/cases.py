@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
+from torch import nn
+
 from tensorlaws._core.case import Case, Program, Rules
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._core.law import law
-from tensorlaws._kinds.offload.helpers import gradients, weights
-from tensorlaws._kinds.offload.models import BUDGET, ROOMY, Net, linear
+from tensorlaws._kinds.offload.helpers import gradients, layers, weights
+from tensorlaws._kinds.offload.models import BUDGET, ROOMY, Layer, Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._kinds.offload.subject import OffloadSubject
 
@@ -37,18 +40,24 @@ class Scenario:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     needs: tuple[str, ...] = ()  # the promises that it relies on
     budget: int | None = None  # if only one suits it
-    builds_on: tuple["Scenario", ...] = ()  # simpler ones, whose fault would show in this one too
+    builds_on: Sequence["Scenario"] = ()  # simpler ones, whose fault would show in this one too
     rules: Rules = _USUAL
+    lanes: Sequence[str] = WITH_DATA
+
+    @property
+    def name(self) -> str:
+        """Its op, told apart from those of other files."""
+        module = self.program.__module__
+        return self.op if module == __name__ else f"{module.rpartition('.')[2]}[{self.op}]"
 
     def case(self, ranks: int = 0, budget: int = BUDGET, **setting: Any) -> Case:
         budget = self.budget or budget
 
         def simpler() -> Iterator[Case]:
             basics = [_INFERENCE, _TRAINING] if "training" in self.needs else [_INFERENCE]
-            if self is _INFERENCE or self is _TRAINING:
-                basics.pop()
             for each in (*basics, *self.builds_on):
-                yield each.case(ranks, ROOMY if budget == ROOMY else BUDGET)
+                if each is not self:
+                    yield each.case(ranks, ROOMY if budget == ROOMY else BUDGET)
 
         return Case(
             self.inputs,
@@ -58,7 +67,7 @@ class Scenario:
             rules=self.rules,
             ranks=ranks,
             promises=self.needs,
-            cause=f"{self.op} on ranks" if ranks else self.op,  # the same at every world size
+            cause=f"{self.name} on ranks" if ranks else self.name,  # the same at every world size
             simpler=simpler,
         )
 
@@ -90,7 +99,8 @@ def under_budgets(trial: EngineTrial, scenarios: Iterable[Scenario]) -> Iterator
         budgets = [BUDGET, 3 * BUDGET, ROOMY]  # the second holds a Net, but not its gradients
     else:
         budgets = [BUDGET, ROOMY] if trial.lane.name == "cpu" else [BUDGET]
-    return (each.case(budget=budget) for each in scenarios for budget in budgets)
+    here = [each for each in scenarios if trial.lane.name in each.lanes]
+    return (each.case(budget=budget) for each in here for budget in budgets)
 
 
 def on_each_size(trial: EngineTrial, scenarios: Sequence[Scenario]) -> Iterator[Case]:
@@ -98,12 +108,26 @@ def on_each_size(trial: EngineTrial, scenarios: Sequence[Scenario]) -> Iterator[
     return (each.case(size) for size in trial.subject._several for each in scenarios)
 
 
-# An engine that fails one of these fails nearly everywhere, and that is one fault.
+# An engine that fails one of these fails in many other cases, and that is one fault.
 
 
 def infers_twice(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     yield subject.infer(model), subject.infer(model)
+
+
+def writes(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    subject.infer(model)
+    with torch.no_grad():
+        layers(model)[0].weight.mul_(2)
+    yield subject.infer(model), subject.infer(model)
+
+
+def keeps_count(subject: Engine) -> Steps:
+    counter = Layer(lambda self, x: x + self.b.add_(0.25), b=nn.Buffer(torch.zeros(32)))
+    model = subject.manage(Net(counter))
+    yield subject.infer(model), subject.infer(model), subject.infer(model)
 
 
 def trains(subject: Engine) -> Steps:
@@ -113,4 +137,8 @@ def trains(subject: Engine) -> Steps:
 
 
 _INFERENCE = Scenario("inference of a stack of Linear", infers_twice)
-_TRAINING = Scenario("training of a stack of Linear", trains, needs=("training",))
+WRITE = Scenario("a write to a weight", writes, needs=("access",))
+WRITE_IN_FORWARD = Scenario("a write in a forward pass", keeps_count)
+_TRAINING = Scenario(
+    "training of a stack of Linear", trains, needs=("training",), builds_on=(WRITE,)
+)

@@ -9,15 +9,15 @@ from torch.utils.checkpoint import checkpoint
 
 from tensorlaws._core.case import NAMES, Fragment
 from tensorlaws._core.listing import Renamer
-from tensorlaws._kinds.offload import helpers, models
+from tensorlaws._kinds.offload import helpers, models, optimizers
 
 
 class WithModels(Fragment):
-    """Source that may use the names of ``models`` and ``helpers``."""
+    """Source that may use the names of ``models``, ``helpers`` and ``optimizers``."""
 
     names = {  # noqa: RUF012
         **NAMES,
-        **{k: v for m in (models, helpers) for k, v in vars(m).items() if k[0] != "_"},
+        **{k: v for m in (models, helpers, optimizers) for k, v in vars(m).items() if k[0] != "_"},
         "nn": torch.nn,
         "checkpoint": checkpoint,
         "parametrizations": parametrizations,
@@ -40,6 +40,10 @@ class Expression(WithModels):
     @property
     def parameters(self) -> tuple[str, ...]:
         return self.variables
+
+
+class Statement(Expression):
+    is_expression = False
 
 
 # Expressions in a 32 by 32 parameter ``p`` and rows ``x``, which give rows again.
@@ -209,3 +213,16 @@ LAYERS = {
         "b=nn.Buffer(torch.zeros(32)))"
     ),
 }
+
+# The layers that change their own weights or buffers as they run.
+WITH_RUNNING_STATE = (
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "InstanceNorm1d",
+    "spectral_norm",
+    "legacy_spectral_norm",
+    "Embedding_max_norm",
+    "writes_weight",
+    "writes_buffer",
+    "replaces_buffer",
+)

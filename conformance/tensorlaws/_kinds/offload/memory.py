@@ -34,9 +34,13 @@ def budget_check(device: torch.device, budget: float) -> Callable[..., None]:
         counters.synchronize()
         return int(counters.memory_allocated())
 
-    def check(cause: str | None = None) -> None:
+    def check(cause: str | None = None, since_last: bool = True) -> None:
         held, peak = allocated() - start, counters.max_memory_allocated() - start
-        for when, used, extra in (("now", held, 0), ("at its peak", peak, TEMPORARIES)):
+        counters.reset_peak_memory_stats()
+        for when, used, extra in (
+            ("now", held, 0),
+            ("at its peak", peak * since_last, TEMPORARIES),
+        ):
             if used > budget + ACTIVATIONS + extra:
                 raise Wrong(
                     f"found {mib(used)} on the device {when}; the budget is {mib(budget)}, "

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Seen
-from tensorlaws._core.findings import Unfit, Wrong, is_race
+from tensorlaws._core.findings import Refused, Unfit, Wrong, is_race, raised_on_purpose, summary
 from tensorlaws._core.group import PLANNED_DEATH
 from tensorlaws._core.trial import Failure, Location, Rerun, Side, Source, Trial
 from tensorlaws._kinds.offload import checkpoints
@@ -20,7 +21,9 @@ from tensorlaws._kinds.offload.delays import delay_each_pass
 from tensorlaws._kinds.offload.helpers import loss, values
 from tensorlaws._kinds.offload.memory import budget_check
 from tensorlaws._kinds.offload.models import BUDGET, WIDTH, Net
+from tensorlaws._kinds.offload.optimizers import WithMasters
 from tensorlaws._kinds.offload.subject import OffloadSubject
+from tensorlaws._kinds.offload.weight_files import emptied
 from tensorlaws._private.offload import SLOW_IMPORTS
 
 Steps = Iterator[object]  # what a program yields
@@ -49,6 +52,8 @@ class Engine(Side[OffloadSubject]):
         adapter = PLAIN if self.is_plain else self.adapter
         self.engine = adapter.manage
         self.make_optimizer = adapter.optimizer or stock_optimizer
+        self.master_optimizer: Any = WithMasters if self.is_plain else adapter.master_optimizer
+        self.file_engine: Any = adapter.manage_files
         self.recover = adapter.recover
         self.save: Callable[..., object] = adapter.save or checkpoints.save_distributed
         self.load: Callable[..., object] = adapter.load or checkpoints.load_distributed
@@ -67,6 +72,13 @@ class Engine(Side[OffloadSubject]):
         torch.manual_seed(self.seed)  # an engine may draw random numbers as it starts
         self.generator.manual_seed(self.seed)
         return model
+
+    def manage_files(self, module: nn.Module, path: Path) -> Any:
+        """Hand the engine an empty copy of a module, and the files that hold its weights."""
+        self.generator.manual_seed(self.seed)
+        if self.is_plain:
+            return module.to(self.device)
+        return self.file_engine(emptied(module), self.device, self.budget, path)
 
     def manage_and_watch(self, module: nn.Module) -> tuple[Any, Callable[..., None]]:
         """The model, and a function that raises if the device has held more than its budget."""
@@ -134,10 +146,20 @@ class Engine(Side[OffloadSubject]):
         with hook, self.raises(kind, model):
             yield
 
+    @contextlib.contextmanager
+    def may_refuse(self, kind: type[Exception]) -> Iterator[None]:
+        """For what not every engine offers: an error that it raises on purpose is a refusal."""
+        try:
+            yield
+        except kind as error:
+            if not raised_on_purpose(error):
+                raise
+            raise Refused(f"the engine raised {summary(error)}", whole=True) from error
+
     def runs_out_of_memory(self, model: nn.Module, after: int, work: Callable[[], Any]) -> bool:
         """Whether an allocation failed in ``work()``. The error is caught, unless the engine does.
 
-        The plain run does the work undisturbed, so nothing later may depend on how far it got.
+        The plain run leaves the work out, so nothing later may depend on how far it got.
         """
         if self.is_plain:
             return True
@@ -187,12 +209,25 @@ class Engine(Side[OffloadSubject]):
         return Seen(facts, None if tensor.is_meta else values(tensor))
 
     def script_names(self) -> dict[str, Any]:
-        shown = ("engine", "make_optimizer", "recover", "budget", "seed")
+        shown = (
+            "engine",
+            "make_optimizer",
+            "master_optimizer",
+            "file_engine",
+            "recover",
+            "budget",
+            "seed",
+        )
         names = {name: getattr(self, name) for name in shown}
         if self.trial.lane.name == "sim":  # which sees a race however fast the streams run
             names["delay_streams"] = Source("lambda model: None")
+        names["may_refuse"] = contextlib.nullcontext
         generator = Source("torch.Generator()")
         return {**super().script_names(), **names, "generator": generator, "values": values}
+
+    @classmethod
+    def oracle_key(cls, trial: EngineTrial, case: Case) -> object:
+        return case.program, case.inputs  # plain torch has no budget
 
     @classmethod
     def overrule(

@@ -23,7 +23,15 @@ class OffloadSubject(Subject):
     The module comes on the CPU. docs/offload-subjects.md explains the other options.
     """
 
-    _promises = ("training", "access", "state_dict", "budget", "sharding", "divergence")
+    _promises = (
+        "training",
+        "access",
+        "state_dict",
+        "budget",
+        "sharding",
+        "divergence",
+        "subclasses",
+    )
     _callables = ("manage",)
 
     manage: Callable[[nn.Module, torch.device, int], nn.Module]
@@ -32,10 +40,12 @@ class OffloadSubject(Subject):
     ranks: Sequence[int] = ()
     save: Callable[[nn.Module, Optimizer, Path], object] | None = None
     load: Callable[[nn.Module, Optimizer, Path], object] | None = None
+    master_optimizer: Callable[..., Optimizer] | None = None
+    manage_files: Callable[[nn.Module, torch.device, int, Path], nn.Module] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for option in ("optimizer", "recover", "save", "load"):
+        for option in ("optimizer", "recover", "save", "load", "master_optimizer", "manage_files"):
             if not (getattr(self, option) is None or callable(getattr(self, option))):
                 self._reject(f"{option} must be a function or None")
         if (self.save is None) != (self.load is None):

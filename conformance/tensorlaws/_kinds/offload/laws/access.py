@@ -8,7 +8,10 @@ from torch import nn
 from torch.nn.utils import prune
 
 from tensorlaws._core.case import Case
+from tensorlaws._core.findings import Unfit
 from tensorlaws._kinds.offload.cases import (
+    WRITE,
+    WRITE_IN_FORWARD,
     Scenario,
     offload_law,
     scenario,
@@ -17,6 +20,7 @@ from tensorlaws._kinds.offload.cases import (
 )
 from tensorlaws._kinds.offload.catalog import EXPRESSIONS, Expression
 from tensorlaws._kinds.offload.helpers import gradients, layers, loss
+from tensorlaws._kinds.offload.laws.layers import of_expression
 from tensorlaws._kinds.offload.models import BUDGET, Layer, Net, linear, stack, tokens
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 
@@ -26,7 +30,12 @@ def access(trial: EngineTrial) -> Iterator[Case]:
     """Parameters and their views can be read and written outside the model's forward."""
     program = used_outside if "training" in trial.subject.waives else trained_outside
     expressions = [
-        Scenario(op, program, {"expression": Expression(text, ("p", "x"))})
+        Scenario(
+            op,
+            program,
+            {"expression": Expression(text, ("p", "x"))},
+            builds_on=[of_expression(trial, op)],
+        )
         for op, text in EXPRESSIONS.items()
     ]
     return under_budgets(trial, [*scenarios_in(__name__, "access"), *expressions])
@@ -79,6 +88,7 @@ def view_layout(subject: Engine) -> Steps:
         yield view
 
 
+@scenario(builds_on=[WRITE])
 def view_sees_write(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     p = layers(model)[0].weight.detach()
@@ -89,6 +99,7 @@ def view_sees_write(subject: Engine) -> Steps:
     yield column
 
 
+@scenario(builds_on=[WRITE])
 def write_through_view(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     rows = layers(model)[0].weight.detach()[1::2]
@@ -97,6 +108,7 @@ def write_through_view(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[WRITE])
 def copy_is_independent(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     p = layers(model)[0].weight.detach()
@@ -125,6 +137,7 @@ def python_values(subject: Engine) -> Steps:
     yield float(bias[3].detach()), bool(bias[3] > 0), torch.equal(bias, bias)
 
 
+@scenario(builds_on=[WRITE])
 def printing(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     bias = layers(model)[0].bias
@@ -133,6 +146,7 @@ def printing(subject: Engine) -> Steps:
     yield "0.375" in repr(bias), f"{bias[0]:.2f}"
 
 
+@scenario(builds_on=[WRITE])
 def init(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.infer(model)
@@ -141,12 +155,14 @@ def init(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[WRITE])
 def reset_parameters(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     layers(model)[0].reset_parameters()
     yield subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[WRITE])
 def write_setitem(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     p = layers(model)[0].weight
@@ -156,6 +172,7 @@ def write_setitem(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[WRITE])
 def write_out(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     with torch.no_grad():
@@ -163,6 +180,7 @@ def write_out(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[WRITE])
 def write_data(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.infer(model)
@@ -170,6 +188,7 @@ def write_data(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[WRITE])
 def assign_data(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.infer(model)
@@ -177,6 +196,7 @@ def assign_data(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[WRITE])
 def copy_between_parameters(subject: Engine) -> Steps:
     model = subject.manage(Net(linear(), stack(6), linear()))
     with torch.no_grad():
@@ -191,6 +211,7 @@ def replace_parameter(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[WRITE])
 def vector_of_parameters(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     vector = nn.utils.parameters_to_vector(layers(model).parameters())
@@ -198,6 +219,7 @@ def vector_of_parameters(subject: Engine) -> Steps:
     yield vector, subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[WRITE])
 def prune_later(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     prune.l1_unstructured(layers(model)[0], "weight", 0.5)
@@ -219,7 +241,7 @@ def move_to_same_device(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(budget=2 * BUDGET)
+@scenario(budget=2 * BUDGET, builds_on=[WRITE])
 def cast_model(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     model.double()
@@ -282,3 +304,15 @@ def write_before_backward(subject: Engine) -> None:
     layers(model)[0].weight.detach().mul_(2)
     with subject.raises(RuntimeError, model):  # the weight that backward needs is gone
         value.backward()
+
+
+# A move to another device gives plain torch new buffers too.
+@scenario(lanes=["cpu"], builds_on=[WRITE_IN_FORWARD])
+def buffer_kept_from_before(subject: Engine) -> Steps:
+    norm = nn.BatchNorm1d(32)
+    kept = norm.running_mean
+    model = subject.manage(Net(norm))
+    if layers(model)[0] is not norm:
+        raise Unfit("the engine works on a copy of the module", whole=True)
+    subject.infer(model), subject.infer(model)
+    yield kept

@@ -16,7 +16,7 @@ from tensorlaws._kinds.offload.helpers import (
     loss,
     weights,
 )
-from tensorlaws._kinds.offload.models import BUDGET, Layer, Net, linear, shaped, stack, tied
+from tensorlaws._kinds.offload.models import BUDGET, Layer, Net, linear, shaped, stack, tied, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 
 
@@ -220,3 +220,25 @@ def forward_mode(subject: Engine) -> Steps:
         yield forward_ad.unpack_dual(
             model(forward_ad.make_dual(subject.batch(), subject.batch()))
         ).tangent
+
+
+def wider_gradients(subject: Engine) -> Steps:
+    before, after = (
+        Layer(lambda self, x: x + self.p, p=weight(32, dtype=torch.bfloat16)) for _ in "ab"
+    )
+    before.p.grad_dtype = torch.float32
+    model = subject.manage(Net(before, after))
+    layers(model)[1].p.grad_dtype = torch.float32
+    for factor in (2**12, 1, -(2**12)):  # in bfloat16, the second is lost beside the first
+        subject.generator.manual_seed(0)
+        (loss(model(subject.batch())) * factor).backward()
+    yield Within([layer.p.grad for layer in layers(model)], 0.02)
+
+
+@scenario(budget=3 * BUDGET)  # room for the weights, but not for their gradients too
+def gradients_from_before(subject: Engine) -> Steps:
+    module = Net(linear())
+    loss(module(torch.randn(4, 32))).backward()
+    model = subject.manage(module)
+    loss(model(subject.batch())).backward()
+    yield gradients(model)

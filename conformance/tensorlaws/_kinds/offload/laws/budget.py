@@ -1,5 +1,6 @@
 """Work on a model of three times the budget, whose activations are small."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,16 +11,36 @@ from torch.utils.checkpoint import checkpoint
 from tensorlaws._core.case import Case
 from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._kinds.offload.cases import Scenario, offload_law, scenario, scenarios_in
-from tensorlaws._kinds.offload.catalog import Expression
+from tensorlaws._kinds.offload.catalog import Expression, Statement
 from tensorlaws._kinds.offload.helpers import layers, loss
 from tensorlaws._kinds.offload.models import Layer, Net, stack
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+
+# Calls that could put new weights on the device, each with the promise that it needs.
+_CHANGES = {
+    "load_by_assignment": (
+        "state_dict",
+        "new = {k: values(v).to(device) for k, v in model.state_dict().items()}\n"
+        "model.load_state_dict(new, assign=True)\ndel new",
+    ),
+    "replace_parameters": (
+        "access",
+        "for layer in layers(model)[:-1]:\n"
+        "    layer.weight = nn.Parameter(values(layer.weight).to(device))",
+    ),
+    "assign_data": ("access", "for p in model.parameters():\n    p.data = values(p).to(device)"),
+    "move_to_device": ("access", "model.to(device)"),
+    "cast_and_back": ("access", "model.bfloat16().float()"),
+}
 
 
 @offload_law("budget", promise="budget", lanes=ACCELERATORS)
 def budget(trial: EngineTrial) -> Iterator[Case]:
     """The device's own counters show no more than the budget and the activations."""
     yield from (each.case(budget=2**21) for each in scenarios_in(__name__))
+    for op, (needs, statement) in _CHANGES.items():
+        inputs = {"change": Statement(statement, ("model", "device"))}
+        yield Scenario(op, changed, inputs, (needs,)).case(budget=2**21)
     # torch's optimizers put their state where they like, so only an engine's own gets Adam.
     kind = Expression("torch.optim.AdamW" if trial.subject.optimizer else "torch.optim.SGD")
     yield Scenario("steps", steps, {"kind": kind}, ("training",)).case(budget=2**21)
@@ -33,6 +54,20 @@ def steps(subject: Engine, kind: Any) -> None:
         optimizer.step()
         optimizer.zero_grad()
     check()
+
+
+def changed(subject: Engine, change: Any) -> Steps:
+    model, check = subject.manage_and_watch(Net(*stack(16, 256), depth=1, width=256))
+    x = subject.batch(1, 256)
+    with warnings.catch_warnings(record=True) as told, torch.no_grad():
+        warnings.simplefilter("always")
+        model(x)
+        told.clear()
+        with subject.may_refuse(Exception):
+            change(model, subject.device)
+        yield model(x)
+    if not told:  # an engine may leave its budget, but not in silence
+        check(since_last=False)
 
 
 def inference(subject: Engine) -> Steps:
@@ -119,3 +154,20 @@ def frozen_under_checkpoint(subject: Engine) -> None:
     for layers(model)[0].again in (False, True):
         loss(model(subject.batch(1, 256))).backward()
     check()
+
+
+@scenario("training")
+def autocast(subject: Engine) -> None:
+    model, check = subject.manage_and_watch(Net(depth=12, width=256))
+    with torch.autocast(subject.device.type, torch.bfloat16):
+        output = model(subject.batch(1, 256))
+        check()
+    loss(output.float()).backward()
+    check()
+
+
+def autocast_in_inference(subject: Engine) -> None:
+    model, check = subject.manage_and_watch(Net(depth=12, width=256))
+    with torch.autocast(subject.device.type, torch.bfloat16), torch.no_grad():
+        model(subject.batch(1, 256))
+        check()  # autocast keeps its casts of parameters until the block ends

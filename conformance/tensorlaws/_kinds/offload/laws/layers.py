@@ -3,22 +3,37 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch import nn
+
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
+    WRITE_IN_FORWARD,
     Scenario,
     offload_law,
+    scenarios_in,
     under_budgets,
 )
-from tensorlaws._kinds.offload.catalog import EXPRESSIONS, LAYERS, Expression, using
+from tensorlaws._kinds.offload.catalog import (
+    EXPRESSIONS,
+    LAYERS,
+    WITH_RUNNING_STATE,
+    Expression,
+    using,
+)
 from tensorlaws._kinds.offload.helpers import gradients, weights
-from tensorlaws._kinds.offload.models import Net
+from tensorlaws._kinds.offload.models import Layer, Net, stack, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 
 
 @offload_law("layers")
 def torch_layers(trial: EngineTrial) -> Iterator[Case]:
     """The layers of torch.nn and its utilities give the plain outputs, gradients and weights."""
-    return under_budgets(trial, [of_layer(trial, op, text) for op, text in LAYERS.items()])
+    scenarios = {op: of_layer(trial, op, text) for op, text in LAYERS.items()}
+    yield from under_budgets(trial, [*scenarios.values(), *scenarios_in(__name__)])
+    for op, text in LAYERS.items():
+        inputs = {"layer": Expression(text)}
+        yield Scenario("as_the_root", as_the_root, inputs, builds_on=[scenarios[op]]).case()
 
 
 @offload_law("expressions")
@@ -33,9 +48,10 @@ def of_expression(trial: EngineTrial, op: str) -> Scenario:
 
 def of_layer(trial: EngineTrial, op: str, source: str) -> Scenario:
     inputs = {"layer": Expression(source)}
+    builds_on = [WRITE_IN_FORWARD] if op in WITH_RUNNING_STATE else []
     if "training" in trial.subject.waives:
-        return Scenario(op, infers, inputs)
-    return Scenario(op, infers_and_trains, inputs, ("training",))
+        return Scenario(op, infers, inputs, builds_on=builds_on)
+    return Scenario(op, infers_and_trains, inputs, ("training",), builds_on=builds_on)
 
 
 def infers(subject: Engine, layer: Any) -> Steps:
@@ -55,3 +71,25 @@ def infers_and_trains(subject: Engine, layer: Any) -> Steps:
     yield gradients(model)
     yield weights(model)
     yield subject.infer(model)
+
+
+def as_the_root(subject: Engine, layer: Any) -> Steps:
+    model = subject.manage(layer())
+    yield subject.infer(model), subject.infer(model)
+
+
+def root_with_own_weight(subject: Engine) -> Steps:
+    root = Layer(lambda self, x: self.inner(x @ self.p), inner=Net(), p=weight(32, 32))
+    model = subject.manage(root)
+    yield subject.infer(model), subject.infer(model)
+
+
+def later_pass_takes_another_way(subject: Engine) -> Steps:
+    # The number of rows chooses the layers and their order. The last is new to the engine.
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+        for index in {2: [0, 1], 3: [1, 0], 4: [0], 5: [0, 0, 1], 6: [0, 2, 1]}[len(x)]:
+            x = self.ways[index](x)
+        return x
+
+    model = subject.manage(Net(Layer(forward, ways=nn.ModuleList(stack(2) for _ in range(3)))))
+    yield [subject.infer(model, rows) for rows in (2, 2, 2, 2, 6, 2, 2, 3, 4, 5, 2)]

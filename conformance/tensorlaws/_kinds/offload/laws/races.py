@@ -7,7 +7,14 @@ from torch import nn
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.lane import ACCELERATORS
-from tensorlaws._kinds.offload.cases import offload_law, scenario, scenarios_in, under_budgets
+from tensorlaws._kinds.offload.cases import (
+    WRITE,
+    WRITE_IN_FORWARD,
+    offload_law,
+    scenario,
+    scenarios_in,
+    under_budgets,
+)
 from tensorlaws._kinds.offload.helpers import (
     gradients,
     layers,
@@ -16,7 +23,7 @@ from tensorlaws._kinds.offload.helpers import (
     values,
     weights,
 )
-from tensorlaws._kinds.offload.models import Layer, Net, linear, stack
+from tensorlaws._kinds.offload.models import Layer, Net, linear, stack, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 
 
@@ -32,6 +39,13 @@ def races(trial: EngineTrial) -> Iterator[Case]:
 
 def steady_inference(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
+    subject.delay_streams(model)
+    yield [subject.infer(model) for _ in range(4)]
+
+
+def weights_outside_blocks(subject: Engine) -> Steps:
+    own = Layer(lambda self, x: self.inner(x * self.p), inner=linear(), p=weight(32))
+    model = subject.manage(Net(nn.LayerNorm(32), own, nn.BatchNorm1d(32).eval()))
     subject.delay_streams(model)
     yield [subject.infer(model) for _ in range(4)]
 
@@ -67,7 +81,7 @@ def state_dict_during_forward(subject: Engine) -> Steps:
     yield subject.infer(model), seen
 
 
-@scenario("state_dict")
+@scenario("state_dict", builds_on=[WRITE])
 def load_after_prefetch(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.delay_streams(model)
@@ -77,7 +91,7 @@ def load_after_prefetch(subject: Engine) -> Steps:
     yield *outputs, subject.infer(model)
 
 
-@scenario("access")
+@scenario("access", builds_on=[WRITE, WRITE_IN_FORWARD])
 def write_ahead_of_use(subject: Engine) -> Steps:
     model = subject.manage(Net(linear(), linear()))
     subject.delay_streams(model)
@@ -87,7 +101,7 @@ def write_ahead_of_use(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario("access")
+@scenario("access", builds_on=[WRITE])
 def host_reads_write(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.delay_streams(model)

@@ -76,7 +76,7 @@ def single_process(trial: EngineTrial) -> Iterator[Case]:
     """Every rank gets the outputs, gradients and weights of one process on the whole batch."""
     scenarios = [Scenario("own_inputs", own_inputs)]
     scenarios += [of_layer(trial, op, source) for op, source in ROW_BY_ROW.items()]
-    scenarios += updates.of_optimizers(trial)
+    scenarios += updates.of_optimizers(trial, implementations=not trial.is_quick)
     for written, names in _BORROWED:
         by_op = {each.op: each for each in written}
         scenarios += [by_op[name] for name in names.split()]

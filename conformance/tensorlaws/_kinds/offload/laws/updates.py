@@ -1,5 +1,6 @@
 """What training loops do between the backward pass and the next forward pass."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from tensorlaws._kinds.offload.cases import (
 )
 from tensorlaws._kinds.offload.catalog import Expression
 from tensorlaws._kinds.offload.helpers import gradients, layers, loss, weights
-from tensorlaws._kinds.offload.models import ROOMY, Net, linear
+from tensorlaws._kinds.offload.models import ROOMY, Layer, Net, linear, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 
 # Adaptive ones get a large eps: with the usual one they turn rounding errors into whole steps.
@@ -28,37 +29,65 @@ OPTIMIZERS = {
     "RMSprop": "lr=0.003, eps=1e-3, centered=True",
     "Adagrad": "lr=0.01, eps=1e-3",  # makes its state before any step
     "Adafactor": "lr=0.05",  # depends on each parameter's shape
+    "Adadelta": "eps=1e-4",
+    "Adamax": "lr=0.01, eps=1e-3",
+    "ASGD": "lr=0.05, lambd=0.1",
+    "NAdam": "lr=0.01, eps=1e-3",
+    "RAdam": "lr=0.05, eps=1e-3, maximize=True",
 }
+_CUSTOM = ("DecaysEveryWeight", "AssignsData")
 
 
 @offload_law("updates", promise="training")
 def updates(trial: EngineTrial) -> Iterator[Case]:
     """Optimizers, clipping and changes to gradients give the plain weights."""
-    return under_budgets(trial, [*of_optimizers(trial), *scenarios_in(__name__, "training")])
+    optimizers = list(of_optimizers(trial))
+    # A roomy budget changes the path that an op takes, which a few optimizers are enough to try.
+    yield from under_budgets(trial, trial.some(optimizers, 8, "roomy"))
+    yield from (each.case() for each in optimizers)
+    yield from under_budgets(trial, scenarios_in(__name__, "training"))
 
 
-def of_optimizers(trial: EngineTrial) -> Iterator[Scenario]:
-    """Training with torch's optimizers on ``model.parameters()``, and with the engine's own."""
+def of_optimizers(trial: EngineTrial, implementations: bool = True) -> Iterator[Scenario]:
+    """Training with each optimizer on ``model.parameters()``, and with the engine's own."""
+    made = []
     for name, options in OPTIMIZERS.items():
-        inputs = {
-            "kind": Expression(f"torch.optim.{name}"),
-            "options": Expression(f"dict({options})"),
-        }
+        made.append((name, f"torch.optim.{name}", options))
+        takes = inspect.signature(getattr(torch.optim, name)).parameters
+        for way in ("foreach", "fused") if implementations else ():
+            if way in takes:
+                made.append((name, f"torch.optim.{name}", f"{options}, {way}=True"))
+    made += [(name, name, "lr=0.1") for name in _CUSTOM if implementations]
+    for name, kind, options in made:
+        inputs = {"kind": Expression(kind), "options": Expression(f"dict({options})")}
         yield Scenario(f"stock_{name}", with_stock_optimizer, inputs, ("training",))
         if trial.subject.optimizer is not None:
             yield Scenario(name, with_own_optimizer, inputs, ("training",))
 
 
+def _partly_trained() -> Net:
+    """One of its parameters is frozen, and one is not used."""
+    layer = Layer(lambda self, x: self.used(x), used=linear(), unused=weight(8))
+    layer.used.bias.requires_grad_(False)
+    return Net(layer)
+
+
 def with_stock_optimizer(subject: Engine, kind: Any, options: Any) -> Steps:
-    model = subject.manage(Net(linear()))
-    subject.train(model, kind()(model.parameters(), **options()), steps=3)
+    model = subject.manage(_partly_trained())
+    with subject.may_refuse(torch.OutOfMemoryError):  # one foreach op takes all the weights
+        subject.train(model, kind()(model.parameters(), **options()), steps=3)
     yield subject.infer(model), weights(model)
 
 
 def with_own_optimizer(subject: Engine, kind: Any, options: Any) -> Steps:
-    model = subject.manage(Net(linear()))
-    subject.train(model, subject.optimizer_for(model, kind(), **options()), steps=3)
+    model = subject.manage(_partly_trained())
+    with subject.may_refuse(Exception):
+        optimizer = subject.optimizer_for(model, kind(), **options())
+    subject.train(model, optimizer, steps=3)
     yield subject.infer(model), weights(model)
+    optimizer.zero_grad()
+    optimizer.step()  # with no gradients, and with the last layers on the device
+    yield subject.infer(model)
 
 
 def clip_norm(subject: Engine) -> Steps:
@@ -232,6 +261,23 @@ def grad_scaler(subject: Engine) -> Steps:
     for factor in (1.0, float("inf"), 1.0):  # the second step must be skipped
         optimizer.zero_grad()
         scaler.scale(loss(model(subject.batch())) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    yield scaler.get_scale(), weights(model)
+
+
+def grad_scaler_with_clipping(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizer, scaler = (
+        subject.optimizer_for(model, lr=1.0),
+        torch.amp.GradScaler(subject.device.type),
+    )
+    for factor in (1.0, float("inf"), 1.0):
+        optimizer.zero_grad()
+        scaler.scale(loss(model(subject.batch())) * factor).backward()
+        with subject.may_refuse(torch.OutOfMemoryError):  # one op takes all the gradients
+            scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         scaler.step(optimizer)
         scaler.update()
     yield scaler.get_scale(), weights(model)

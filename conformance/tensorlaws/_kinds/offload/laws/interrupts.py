@@ -1,0 +1,130 @@
+"""Ctrl-C at many places in the engine's own code."""
+
+import inspect
+import random
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from tensorlaws._core.case import Case
+from tensorlaws._core.findings import Unfit
+from tensorlaws._kinds.offload.cases import (
+    Scenario,
+    offload_law,
+)
+from tensorlaws._kinds.offload.catalog import Statement
+from tensorlaws._kinds.offload.helpers import (
+    gradients,
+    loss,
+)
+from tensorlaws._kinds.offload.models import Net, linear
+from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+
+# Work that changes no weight however far it gets, each with the promises that it needs.
+_WORK = {
+    "forward": ("with torch.no_grad():\n    model(x)", ()),
+    "state_dict": ("model.load_state_dict(model.state_dict())", ("state_dict",)),
+}
+_ROUNDS = 16  # places that the quick profile tries
+
+
+@offload_law("interrupts")
+def interrupts(trial: EngineTrial) -> Iterator[Case]:
+    """An interrupt anywhere in the engine loses no weight or gradient, and work goes on."""
+    rounds = {"rounds": _ROUNDS * trial.profile.effort}
+    for op, (source, needs) in _WORK.items():
+        inputs = {"work": Statement(source, ("model", "x")), **rounds}
+        yield Scenario(op, in_work, inputs, needs).case()
+    yield Scenario("backward", in_backward, rounds, ("training",)).case()
+    yield Scenario("step", in_step, rounds, ("training",)).case()
+
+
+class Interrupter:
+    """Sends SIGINT where Python would handle one: as a function starts, and after a C call.
+
+    The first ``run`` lists the places in the engine's code. Each later one picks one of them.
+    """
+
+    def __init__(self, rounds: int, seed: int, recover: Callable[[], object]) -> None:
+        self.rounds, self.choices, self.recover = rounds, random.Random(seed), recover
+        self.chosen: list[tuple[CodeType, int]] | None = None
+        self.sent = 0
+
+    def run(self, work: Callable[[], object]) -> None:
+        places: dict[tuple[CodeType, int], None] = {}
+        others = {"torch", "tensorlaws", "__main__", *sys.stdlib_module_names}
+        target = self.chosen.pop() if self.chosen else None
+
+        def watch(frame: FrameType, event: str, argument: object) -> None:
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package in others or frame.f_code.co_filename.startswith("<"):
+                return
+            # An error from here would skip the handlers of a generator that is being resumed.
+            starts = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+            if starts or event == "c_return":
+                places[frame.f_code, frame.f_lasti] = None
+                if (frame.f_code, frame.f_lasti) == target:
+                    sys.setprofile(None)
+                    self.sent += 1
+                    signal.raise_signal(signal.SIGINT)
+
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            # On an accelerator, backward would run in a thread that no signal reaches.
+            with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+                sys.setprofile(watch)
+                work()
+        except KeyboardInterrupt:
+            sys.setprofile(None)
+            self.recover()
+        finally:
+            sys.setprofile(None)
+            signal.signal(signal.SIGINT, handler)
+        if self.chosen is None:
+            self.chosen = self.choices.sample(list(places), min(self.rounds, len(places)))
+
+    def finish(self, is_plain: bool) -> None:
+        if not (self.sent or is_plain):
+            raise Unfit("no code of the engine's own ran, so none was interrupted", whole=True)
+
+
+def in_work(subject: Engine, work: Any, rounds: int) -> Steps:
+    model, x = subject.manage(Net(linear())), subject.batch()
+    ctrl_c = Interrupter(rounds, subject.seed, lambda: subject.recover and subject.recover(model))
+    subject.infer(model), subject.infer(model)
+    for _ in range(rounds + 1):
+        ctrl_c.run(lambda: work(model, x))
+        yield subject.infer(model)
+    ctrl_c.finish(subject.is_plain)
+
+
+def in_backward(subject: Engine, rounds: int) -> Steps:
+    model, x = subject.manage(Net(linear())), subject.batch()
+    ctrl_c = Interrupter(rounds, subject.seed, lambda: subject.recover and subject.recover(model))
+    for _ in range(rounds + 1):
+        model.zero_grad()
+        loss(model(x)).backward()
+        yield gradients(model)
+        ctrl_c.run(lambda: loss(model(x)).backward())
+    ctrl_c.finish(subject.is_plain)
+
+
+def in_step(subject: Engine, rounds: int) -> Steps:
+    model = subject.manage(Net(linear()))
+    optimizer = subject.optimizer_for(model, lr=0.02)
+    ctrl_c = Interrupter(rounds, subject.seed, lambda: subject.recover and subject.recover(model))
+    for _ in range(rounds + 1):
+        optimizer.zero_grad()
+        loss(model(subject.batch())).backward()
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0  # so that it does not matter how far the step gets
+        ctrl_c.run(optimizer.step)
+        for group in optimizer.param_groups:
+            group["lr"] = 0.02
+        optimizer.step()
+        yield subject.infer(model)
+    ctrl_c.finish(subject.is_plain)
