@@ -27,8 +27,10 @@ _STDLIB = sysconfig.get_paths()["stdlib"]
 _NO_OVERRIDE = re.compile(r"no implementation found for|multiple dispatch failed", re.IGNORECASE)
 # How a message says in so many words that a call is not supported. torch's "unsupported
 # operation:" is about memory that overlaps, and "unsupported global" about a file that won't load.
+# Python's "unsupported format string" means that a class has no ``__format__``.
 _DECLINES = re.compile(
-    r"\bunsupported\b(?! operation:| global)|not (yet |currently )?(supported|implemented)"
+    r"\bunsupported\b(?! operation:| global| format string)"
+    "|not (yet |currently )?(supported|implemented)"
     "|only (.{1,40} )?support|do(es)? ?n[o']t support",
     re.IGNORECASE,
 )

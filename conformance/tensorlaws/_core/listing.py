@@ -155,6 +155,13 @@ def without_unused(body: list[ast.stmt], line: int) -> list[ast.stmt]:
     return [statement for statement in body if not is_unused(statement)]
 
 
+def failing_line(body: list[ast.stmt], failure: Failure) -> int:
+    """Python puts an error from the end of a ``with`` block on its first line, before its body."""
+    blocks = (node for node in ast.walk(ast.Module(body, [])) if isinstance(node, ast.With))
+    ends = {block.lineno: block.end_lineno or block.lineno for block in blocks}
+    return ends.get(failure.line + 1, failure.line + 1)
+
+
 def message_for(case: Case, failure: Failure, side: Side[Any] | None = None) -> str:
     """What was called, and what came of it."""
     finding = failure.finding
@@ -164,8 +171,9 @@ def message_for(case: Case, failure: Failure, side: Side[Any] | None = None) -> 
     for node in ast.walk(ast.Module(statements, [])):
         if pair_in(node):  # a message gives the right value, and not how that was computed
             node.args[1] = ast.Constant(None)  # type: ignore[attr-defined]
-    statements = without_unused(statements, failure.line + 1)
-    *before, last = _steps(statements, failure.line + 1) or ["wrapping" if case.wrap else "it"]
+    line = failing_line(statements, failure)
+    statements = without_unused(statements, line)
+    *before, last = _steps(statements, line) or ["wrapping" if case.wrap else "it"]
     while len("; ".join(before)) > _STORY_LENGTH:
         before = ["...", *before[2:]]
     story = "; ".join([*before, last]).replace(":; ", ": ")

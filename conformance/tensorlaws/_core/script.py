@@ -24,6 +24,7 @@ from tensorlaws._core.definitions import (
 )
 from tensorlaws._core.listing import (
     definition_of,
+    failing_line,
     only_looks,
     pair_in,
     statements_of,
@@ -133,8 +134,10 @@ class _Writer:
         result = "{}"
         if inspect.isgeneratorfunction(self.case.function):
             if _yields_in_order(statements):
-                statements = without_unused(statements, self.failure.line + 1)
-                statements = _cut(statements, self.failure) or [ast.Pass()]
+                line = failing_line(statements, self.failure)
+                statements = without_unused(statements, line)
+                cut_at = sys.maxsize if self.failure.died else line
+                statements = _cut(statements, cut_at) or [ast.Pass()]
             else:
                 self._import("itertools")
                 result = f"next(itertools.islice({{}}, {self.failure.index}, None), None)"
@@ -339,13 +342,12 @@ def _is_yield(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Yield)
 
 
-def _cut(body: list[ast.stmt], failure: Failure) -> list[ast.stmt]:
+def _cut(body: list[ast.stmt], line: int) -> list[ast.stmt]:
     """The statements up to the failing line. Its yield returns, and earlier ones yield nothing."""
     kept: list[ast.stmt] = []
-    line = sys.maxsize if failure.died else failure.line + 1
     for statement in (statement for statement in body if statement.lineno <= line):
         if isinstance(statement, ast.With):
-            statement.body = _cut(statement.body, failure) or [ast.Pass()]
+            statement.body = _cut(statement.body, line) or [ast.Pass()]
         elif _is_yield(statement):
             value = statement.value.value  # type: ignore[attr-defined]
             if line <= (statement.end_lineno or 0):
