@@ -64,7 +64,7 @@ class Definitions:
         module = sys.modules.get((namespace or {}).get("__name__", ""))
         if isinstance(value, type) and self._is_adapters(value.__module__):
             self._import(name, value)
-        elif _is_code(value) and self._is_ours(value.__module__):
+        elif _is_code(value) and (self._is_ours(value.__module__) or _is_nested(value)):
             self._write_out(name, value)
         elif module is self.adapter and (statement := _binding(module, name)) is not None:
             if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -326,6 +326,11 @@ def _lambda_of(function: types.FunctionType) -> ast.Lambda:
     if not on_line:
         raise OSError("the lambda was not written in a file")
     return copy.deepcopy(max(on_line, key=likeness))
+
+
+def _is_nested(value: Any) -> bool:
+    """Whether it is a function made inside another, which no import can reach."""
+    return inspect.isfunction(value) and "<locals>" in value.__qualname__
 
 
 def _is_code(value: Any) -> bool:

@@ -7,6 +7,7 @@ the subject and plain torch is a parameter of it.
 import ast
 import enum
 import inspect
+import itertools
 import sys
 import textwrap
 from types import ModuleType
@@ -232,8 +233,8 @@ class _Writer:
             if isinstance(value, Fragment):
                 self.definitions.need_all(ast.parse(value.definition), value.names)
                 if name in used:
-                    pairs = zip(value.parameters, value.defaults, strict=True)
-                    heading = f"def {name}({', '.join(f'{p}={d}' for p, d in pairs)}):"
+                    pairs = itertools.zip_longest(value.parameters, value.defaults)
+                    heading = f"def {name}({', '.join(f'{p}={d}' if d else p for p, d in pairs)}):"
                     lines.append(f"{heading}\n{value.definition.partition(chr(10))[2]}")
             elif name in used and not isinstance(value, Value | Group):
                 lines.append(f"{name} = {self.definitions.expression(value)}")

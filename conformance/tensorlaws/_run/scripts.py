@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
@@ -39,8 +40,9 @@ def checked_script(trial: Trial[Any], case: Case, failure: Failure, result: Resu
 
 def _demand_failure(trial: Trial[Any], script: str, failure: Failure) -> None:
     """Run the script in a new process, where it must fail as the case did."""
+    needed = [module for module in trial.side.slow_imports if module in sys.modules]
     try:
-        with Worker(trial.target) as worker:
+        with Worker(trial.target, needed) as worker:
             [ending] = worker.call(_run, script, trial.profile.timeout + _IMPORT_SECONDS)
     except Died as death:
         raise CannotStandAlone(f"written out, the case {death}") from None
