@@ -1,6 +1,7 @@
 """Engines with one fault each, where offloading meets another feature."""
 
 import copy
+import types
 
 import torch
 from torch import nn
@@ -133,10 +134,9 @@ def unlocks_only_at_the_end(model, kind, **options):
 
 def steps_after_overflow(model, kind, **options):
     optimizer = kind(model.parameters(), **options)
-    optimizer._step_supports_amp_scaling = True  # so GradScaler leaves the skipping to it
-    step = optimizer.step
-    optimizer.step = lambda: step()
-    return optimizer
+    # So GradScaler leaves it to this object to skip a step.
+    names = {name: getattr(optimizer, name) for name in ("param_groups", "step", "zero_grad")}
+    return types.SimpleNamespace(**names, _step_supports_amp_scaling=True)
 
 
 class ForgetsMasters(WithMasters):

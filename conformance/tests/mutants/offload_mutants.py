@@ -138,7 +138,8 @@ def releases_frozen_early(module):
                 p.data.zero_()
 
     def arm(layer, inputs, output):
-        output.register_hook(release)
+        if output.requires_grad:
+            output.register_hook(release)
 
     module.register_forward_hook(arm)
 

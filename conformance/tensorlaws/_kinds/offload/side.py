@@ -221,6 +221,9 @@ class Engine(Side[OffloadSubject]):
         names = {name: getattr(self, name) for name in shown}
         if self.trial.lane.name == "sim":  # which sees a race however fast the streams run
             names["delay_streams"] = Source("lambda model: None")
+        if not self.case.ranks:  # shorter than the method, which shares a batch among ranks
+            rows = "torch.randn(rows, width, generator=generator).to(device)"
+            names["batch"] = Source(f"lambda rows=4, width={WIDTH}: {rows}")
         names["may_refuse"] = contextlib.nullcontext
         generator = Source("torch.Generator()")
         return {**super().script_names(), **names, "generator": generator, "values": values}
