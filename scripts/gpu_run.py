@@ -35,7 +35,6 @@ WORKFLOW_PARTS = {
     "reference": "engine, tensors and dataless in one run",
     "merge": "join the shards in --out into report.json and report.html; needs no GPU",
 }
-NEEDED = ("torch", "numpy", "pytest", "hypothesis", "jinja2", "expecttest")
 SECONDS_TO_STOP = 20  # from the interrupt of a part that is out of time until it is killed
 
 
@@ -74,12 +73,20 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("-n must be at least 1")
     if args.shard and not re.fullmatch(r"\d+/\d+", args.shard):
         parser.error("--shard must be I/N, such as 1/2")
-    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
+    if missing := missing_packages():
         parser.error(f"{sys.executable} lacks {', '.join(missing)}. See docs/ci.md")
     args.workers = args.workers or min(os.cpu_count() or 1, 8)
     args.parts = args.parts or [name for name in PARTS if name != "targets" or args.target]
     args.out = args.out.resolve()
     return args
+
+
+def missing_packages() -> list[str]:
+    """Of the project's dependencies. The tests can do without pytest-xdist."""
+    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")  # Python 3.10 has no tomllib
+    listed = project.partition("\ndependencies = [")[2].partition("\n]")[0]
+    names = set(re.findall(r'^ +"([\w-]+)', listed, re.MULTILINE)) - {"pytest-xdist"}
+    return sorted(name for name in names if not importlib.util.find_spec(name.replace("-", "_")))
 
 
 def environment() -> dict[str, str]:

@@ -17,9 +17,15 @@ ROOT = Path(__file__).parents[2]
 WORKFLOW = (ROOT / ".github" / "workflows" / "gpu.yml").read_text()
 NO_GPU = "no GPU (a rehearsal on sim)"
 
-# A law for each kind of subject. The first imports OpInfo, which changes torch's global state.
-LAWS = ["dispatch.errors", "offload.races", "recorder.values", "state.move"]
-ON_SIM = ["--device=sim", "-n1", "-ktest_lane", *(f"--law={law}" for law in LAWS)]
+# A law and an op for each kind of subject. The first imports OpInfo, which changes torch's state.
+LAWS = {
+    "dispatch.errors": "cat",
+    "offload.races": "steady_inference",
+    "recorder.values": "views",
+    "state.move": "to_host",
+}
+ON_SIM = ["--device=sim", "-n1", "-ktest_lane"]
+ON_SIM += [option for law, op in LAWS.items() for option in (f"--law={law}", f"--op={op}")]
 
 
 def gpu_run(*arguments, cwd):
@@ -108,3 +114,10 @@ def test_bad_arguments(tmp_path, arguments, message):
     done = gpu_run(*arguments, cwd=tmp_path)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+def test_missing_packages_are_named(tmp_path):
+    command = [sys.executable, "-I", "-S", ROOT / "scripts" / "gpu_run.py"]  # no site-packages
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert re.search(r"lacks expecttest, .*pytest, .*torch", done.stderr)
