@@ -1,5 +1,7 @@
 """Adapters for the engines that the benchmarks compare."""
 
+import functools
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +17,18 @@ class Reference:
     def __init__(self, **options: Any) -> None:
         self._offload, self._options = reference("offload"), options
         self.subject = OffloadSubject(
-            name="offload", manage=self._manage, optimizer=self._optimizer
+            name="offload",
+            manage=self._manage,
+            manage_files=self._manage,
+            optimizer=self._optimizer,
+            master_optimizer=functools.partial(self._optimizer, master_dtype=torch.float32),
         )
 
-    def _manage(self, module: nn.Module, device: torch.device, budget: int) -> nn.Module:
-        self.handle = self._offload(module, device, budget, **self._options)
+    def _manage(
+        self, module: nn.Module, device: torch.device, budget: int, path: Path | None = None
+    ) -> nn.Module:
+        files = {} if path is None else {"weights": path}
+        self.handle = self._offload(module, device, budget, **files, **self._options)
         return module
 
     def _optimizer(self, module: nn.Module, kind: Any, **options: Any) -> Any:

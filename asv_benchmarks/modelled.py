@@ -1,10 +1,12 @@
 """The engine on sim, by the modelled clock. These figures are exact, so the gate judges them."""
 
+import inspect
+
 from asv_benchmarks._engines import Reference
+from asv_benchmarks._lookup import reference
 from tensorlaws._bench import counters, measure
 from tensorlaws._bench.asv import unit
-from tensorlaws._bench.workloads import workloads_for
-from tensorlaws._core.findings import Refused
+from tensorlaws._bench.workloads import large_models, workloads_for
 from tensorlaws._core.lane import open_lane
 
 
@@ -15,10 +17,7 @@ class _Modelled:
     def setup(self, name: str) -> None:
         self.lane, subject = open_lane("sim"), Reference().subject
         self.workload = workloads_for(subject, "sim")[name]
-        try:
-            self.pair = measure.checked(subject, self.workload, self.lane)
-        except Refused as refusal:
-            raise NotImplementedError(refusal.message) from refusal
+        self.pair = measure.checked(subject, self.workload, self.lane)
 
 
 class Overlap(_Modelled):
@@ -29,8 +28,13 @@ class Overlap(_Modelled):
         return measure.modelled(self.pair, self.workload)["ratio"]
 
 
-class Features(_Modelled):
-    params = (("autocast.training", "experts.token"),)
+class LargeModels(_Modelled):
+    params = (tuple(workload.name for workload in large_models.WORKLOADS),)
+
+    def setup(self, name: str) -> None:
+        if "weights" not in inspect.signature(reference("offload")).parameters:
+            raise NotImplementedError("this version of offload() predates these features")
+        super().setup(name)
 
     @unit("bytes")
     def track_bytes_moved(self, name: str) -> int:

@@ -79,10 +79,10 @@ def test_a_ratio_is_taken_of_two_cases_that_exist():
 
 
 @pytest.mark.lanes("sim")
-def test_the_reference_is_counted_on_sim():
-    features = modelled.Features()
+def test_the_reference_fetches_only_the_experts_that_it_uses():
+    features = modelled.LargeModels()
     features.setup("experts.token")
-    assert 0 < features.track_bytes_moved("experts.token") <= 8 * 33 * 32 * 32 * 4
+    assert 0 < features.track_bytes_moved("experts.token") <= 0.2 * 8 * 33 * 32 * 32 * 4
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it adopts orphans as only Linux can")

@@ -11,6 +11,7 @@ from scripts.bench_figures.counts import bench_on_sim, counts
 
 from tensorlaws._bench.text import duration, figure
 from tensorlaws._bench.timing import Ratio
+from tensorlaws._bench.workloads import large_models
 
 FIELD = Path(__file__).parents[2] / "conformance" / "field"
 ENGINES = {
@@ -83,6 +84,17 @@ def overlap(figures: Figures) -> None:
         ours, *others = (rows[workload]["ratio"] for rows in found.values())
         beside = ("inference only" if ratio is None else figure(ratio) for ratio in others)
         add(f"`{workload}`", figure(ours), _at_most(1.1, ours), *beside)
+
+
+def large(figures: Figures) -> None:
+    found = bench_on_sim(ENGINES["offload"], *(each.name for each in large_models.WORKLOADS))
+    add = figures.table("large", "workload", "bytes moved", "plain", "peak bytes", "plain")
+    for workload, row in found.items():
+        sides = row["counts"], row["plain_counts"]
+        add(
+            f"`{workload}`",
+            *(each[name] for name in ("bytes_moved", "peak_bytes") for each in sides),
+        )
 
 
 def moves(figures: Figures) -> None:
@@ -165,6 +177,7 @@ def suite_speed(figures: Figures) -> None:
 PARTS: dict[str, Callable[[Figures], None]] = {
     "hooks": hook_overhead,
     "overlap": overlap,
+    "large": large,
     "moves": moves,
     "traffic": traffic,
     "distilgpt2": distilgpt2,

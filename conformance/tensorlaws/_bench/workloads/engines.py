@@ -1,7 +1,6 @@
 """Workloads for offload engines. Plain torch keeps the whole model on the device."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,14 +12,20 @@ from tensorlaws._bench.workload import Build, Job, Workload
 from tensorlaws._bench.workloads import models
 from tensorlaws._core.compare import Comparison, record
 from tensorlaws._core.lane import ACCELERATORS
+from tensorlaws._kinds.offload.optimizers import WithMasters
 from tensorlaws._kinds.offload.subject import OffloadSubject
 
 MIB = 2**20
 STACK_LAYERS = 20
+DECODER_LAYERS, DECODER_WIDTH = 8, 64
 # On the modelled clock, a float32 Linear computes this many rows while its weight uploads.
 BALANCED_ROWS = 1220
 
-PLAIN = OffloadSubject(name="plain", manage=lambda module, device, budget: module.to(device))
+PLAIN = OffloadSubject(
+    name="plain",
+    manage=lambda module, device, budget: module.to(device),
+    master_optimizer=WithMasters,
+)
 
 
 def manage(
@@ -130,17 +135,23 @@ def _index_and_out(chunks: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.zeros(1, dtype=torch.int64, device=device), torch.zeros(chunks, 1, device=device)
 
 
+def decoder() -> nn.Module:
+    return models.Decoder(DECODER_LAYERS, DECODER_WIDTH, vocabulary=256)
+
+
+def decoding(managed: nn.Module, device: torch.device) -> Job:
+    """The 17th token of a ``decoder()``."""
+    cache = drawn(DECODER_LAYERS, 2, 1, models.HEADS, 16, DECODER_WIDTH // models.HEADS)
+    return inference(managed, torch.tensor([[7]], device=device), cache.to(device))
+
+
 def token(subject: OffloadSubject, device: torch.device) -> Job:
-    """The 17th token of a decoder, with room for a third of its weights."""
-    layers, width = 8, 64
-    model = manage(subject, models.Decoder(layers, width, vocabulary=256), device, 1 / 3)
-    cache = torch.randn(layers, 2, 1, models.HEADS, 16, width // models.HEADS, generator=_seeded())
-    return inference(model, torch.tensor([[7]], device=device), cache.to(device))
+    return decoding(manage(subject, decoder(), device, 1 / 3), device)
 
 
-def _seeded() -> torch.Generator:
-    """For inputs that are drawn after the engine ran, which may have drawn numbers of its own."""
-    return torch.Generator().manual_seed(0)
+def drawn(*shape: int) -> Tensor:
+    """An input that is the same on both sides, even if the engine drew numbers of its own."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 def encoder_training(
@@ -148,26 +159,12 @@ def encoder_training(
     device: torch.device,
     share: float = 1.0,
     shape: tuple[int, int, int] = (2, 8, 32),
-    autocast: bool = False,
 ) -> Job:
     """A step of AdamW on six layers. A ``share`` of 1 is half of the weights and gradients."""
     model = manage(subject, models.encoder(layers=6, width=shape[-1]), device, share)
-    x = torch.randn(shape, generator=_seeded()).to(device)
+    x = drawn(*shape).to(device)
     optimizer = optimizer_for(subject, model, torch.optim.AdamW, lr=1e-3)
-
-    def mixed_loss() -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16):
-            return model(x).square().mean().bfloat16()  # the dtype says how exact it is
-
-    return training(mixed_loss if autocast else lambda: model(x).square().mean(), optimizer)
-
-
-def experts(subject: OffloadSubject, device: torch.device) -> Job:
-    """Tokens that each use 2 of a layer's 32 experts, with room for a third of the weights."""
-    model: nn.Module = nn.Sequential(*(models.Experts(32, width=32) for _ in range(8)))
-    model = manage(subject, model, device, 1 / 3)
-    tokens = itertools.cycle(torch.randn(64, 32, generator=_seeded()).to(device))
-    return inference(lambda: model(next(tokens)))
+    return training(lambda: model(x).square().mean(), optimizer)
 
 
 def overlap(subject: OffloadSubject, device: torch.device, trains: bool) -> Job:
@@ -177,17 +174,17 @@ def overlap(subject: OffloadSubject, device: torch.device, trains: bool) -> Job:
     """
     width = 128 if device.type == "sim" else 2048  # a real kernel must outlast its launch
     model = manage(subject, models.linears(layers=30, width=width), device, 1 / 6)
-    x = torch.randn(BALANCED_ROWS, width, generator=_seeded()).to(device)
+    x = drawn(BALANCED_ROWS, width).to(device)
     if not trains:
         return inference(model, x)
     optimizer = optimizer_for(subject, model, torch.optim.SGD, lr=0.01)
     return training(lambda: model(x).square().mean(), optimizer)
 
 
-def _beside_plain(name: str, build: Build, *promises: str, **options: Any) -> Workload:
+def beside_plain(name: str, build: Build, *promises: str, **options: Any) -> Workload:
     def plain(subject: OffloadSubject, device: torch.device) -> Job:
         # The waivers and ranks stay, since they say what can be read of a result.
-        job = build(dataclasses.replace(subject, manage=PLAIN.manage, optimizer=None), device)
+        job = build(dataclasses.replace(PLAIN, waives=subject.waives, ranks=subject.ranks), device)
         return dataclasses.replace(job, comparison=Comparison(whole_model=True))
 
     return Workload(name, build, plain, promises, **options)
@@ -195,7 +192,7 @@ def _beside_plain(name: str, build: Build, *promises: str, **options: Any) -> Wo
 
 def _stack(name: str, evicting: bool, backward: bool) -> Workload:
     build = partial(stack, evicting=evicting, backward=backward)
-    return _beside_plain(name, build, *(["training"] if backward else []))
+    return beside_plain(name, build, *(["training"] if backward else []))
 
 
 def _moves(name: str, writes: bool, *promises: str) -> Workload:
@@ -212,10 +209,8 @@ WORKLOADS = [
     _stack("hooks.evicting.backward", evicting=True, backward=True),
     _moves("moves.fetch", False),
     _moves("moves.write_back", True, "access"),
-    _beside_plain("transformer.token", token),
-    _beside_plain("transformer.training", encoder_training, "training"),
-    _beside_plain("autocast.training", partial(encoder_training, autocast=True), "training"),
-    _beside_plain("experts.token", experts),
-    _beside_plain("overlap.inference", partial(overlap, trains=False), **_OVERLAP),
-    _beside_plain("overlap.training", partial(overlap, trains=True), "training", **_OVERLAP),
+    beside_plain("transformer.token", token),
+    beside_plain("transformer.training", encoder_training, "training"),
+    beside_plain("overlap.inference", partial(overlap, trains=False), **_OVERLAP),
+    beside_plain("overlap.training", partial(overlap, trains=True), "training", **_OVERLAP),
 ]
