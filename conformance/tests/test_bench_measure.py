@@ -7,9 +7,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from bench_subjects import adapt, watched
-from tensorlaws import OffloadSubject
+from tensorlaws import OffloadSubject, asv_suite
 from tensorlaws._bench import counters, measure, timing
-from tensorlaws._bench.asv import asv_suite
 from tensorlaws._bench.workload import Job
 from tensorlaws._bench.workloads import workloads_for
 from tensorlaws._core.errors import UsageError
@@ -79,6 +78,20 @@ def test_an_engine_that_goes_wrong_once_it_has_learned_is_not_timed(lane):
 
     benchmark = measured(OffloadSubject(name="late", manage=manage), "transformer.token", lane)
     assert (benchmark.verdict, benchmark.message[:6]) == ("wrong", "step 4")
+
+
+def test_an_engine_need_not_have_every_feature(lane):
+    def manage(module, device, budget):
+        assert all(type(weight) is torch.nn.Parameter for weight in module.parameters())
+        return module
+
+    for name, words in [
+        ("quantized.token", "takes no quantized weights"),
+        ("files.token", "no manage_files"),
+        ("masters.training", "no master_optimizer"),
+    ]:
+        benchmark = measured(OffloadSubject(name="simple", manage=manage), name, lane)
+        assert (benchmark.verdict, words in benchmark.message) == ("unsupported", True)
 
 
 def test_an_optimizer_that_does_nothing_is_not_timed(lane):

@@ -12,7 +12,7 @@ from tensorlaws._bench import counters, timing
 from tensorlaws._bench.results import Benchmark
 from tensorlaws._bench.workload import Build, Job, Workload
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.findings import Finding, Unfit, Waived, Wrong, summary
+from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Waived, Wrong, summary
 from tensorlaws._core.lane import ACCELERATORS, Lane
 from tensorlaws._core.subject import KNOWN_KEY, Subject
 
@@ -42,6 +42,15 @@ def checked(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat = 
     for promise in workload.promises:
         if promise in subject.waives:
             raise Waived(f"waives {promise}: {subject.waives[promise]}")
+    try:
+        return _compared(subject, workload, lane, beat)
+    except Crash as crash:
+        if workload.feature is None:
+            raise
+        raise Refused(f"takes no {workload.feature}: {crash.message}") from crash
+
+
+def _compared(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat) -> Pair:
     with blaming(subject, "building the workload"):
         job = _built(workload.build, subject, lane)
         plain = _built(workload.plain, subject, lane)  # this calls wrap and unwrap too

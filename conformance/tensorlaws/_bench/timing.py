@@ -1,6 +1,5 @@
 """Timing several jobs in turns, so that a slow spell of the machine hits them alike."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,6 +17,7 @@ Clock = Callable[[], float]
 # Long beside the clock's own cost, and short beside the time for which a process keeps a core.
 SAMPLE_SECONDS = 0.0005
 FEWEST_ROUNDS, MOST_ROUNDS = 7, 400
+MOST_STEPS = 10_000  # in a sample, in case the clock was too coarse to see the first
 
 
 class Ratio(NamedTuple):
@@ -60,7 +60,9 @@ def in_turns(
         first = {key: sample(key, 1) for key in jobs}
         if _agreed(sum(first.values()) < seconds):  # a short sample is easily spoilt
             first = {key: min(first[key], sample(key, 1)) for key in jobs}
-    steps = {key: _agreed(math.ceil(min(SAMPLE_SECONDS / first[key], 1000))) for key in jobs}
+    # All samples are equally long, or the longer ones would lose the core more often.
+    length = max(SAMPLE_SECONDS, *first.values())
+    steps = {key: _agreed(round(min(length / first[key], MOST_STEPS))) for key in jobs}
     rounds = _agreed(int(seconds / sum(steps[key] * first[key] for key in jobs)))
     order = list(jobs)
     times: dict[Key, list[float]] = {key: [] for key in jobs}

@@ -37,6 +37,7 @@ class Workload:
     promises: tuple[str, ...] = ()  # a subject that waives one of these is not measured
     lanes: tuple[str, ...] = WITH_DATA
     op: str | None = None  # as ``tolerance`` and ``known`` name it
+    feature: str | None = None  # one that many subjects lack, so that a crash is no failure
     overlaps: bool = (
         False  # on sim, its ratio is over the busiest resource, and not over plain torch
     )

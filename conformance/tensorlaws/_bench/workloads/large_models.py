@@ -64,7 +64,9 @@ def experts(subject: OffloadSubject, device: torch.device) -> Job:
 WORKLOADS = [
     engines.beside_plain("autocast.training", autocast, "training"),
     engines.beside_plain("masters.training", masters, "training"),
-    engines.beside_plain("quantized.token", quantized_token, "subclasses"),
+    engines.beside_plain(
+        "quantized.token", quantized_token, "subclasses", feature="quantized weights"
+    ),
     dataclasses.replace(engines.beside_plain("files.token", engines.token), build=files_token),
     engines.beside_plain("experts.token", experts),
 ]
