@@ -14,6 +14,7 @@ from tensorlaws._bench.workloads import workloads_for
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Wrong
 from tensorlaws._core.lane import open_lane
+from tensorlaws._private.quantized import quantized
 from tensorlaws_impl import subjects
 
 
@@ -181,6 +182,8 @@ def test_allocations_are_counted_exactly(device, capfd):
 def test_ops_inside_a_subclass_are_counted():
     x = TwoTensor(torch.ones(8), torch.ones(8))
     assert dataclasses.astuple(counters.ops(x.clone)) == (3, 64, 0, 0)
+    weight = quantized(torch.nn.Linear(4, 2)).weight
+    assert counters.ops(weight.sum).bytes_moved == 32  # its handler casts the codes with to()
     assert counters.ops(lambda: torch.nn.Parameter(x.a).data.to("meta")).bytes_moved == 0
 
 

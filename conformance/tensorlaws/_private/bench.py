@@ -10,6 +10,8 @@ from tensorlaws._private import torch_name
 
 _FakeTensor = torch_name("torch._subclasses.fake_tensor:FakeTensor")
 _without_overrides = torch_name("torch._C:DisableTorchFunction")
+# Inside a subclass's handler these arrive whole. Only their parts show whether they copy.
+_MAY_COPY = ("to", "type_as", "contiguous", "reshape", "flatten")
 
 
 def holds_data(tensor: torch.Tensor) -> bool:
@@ -40,6 +42,9 @@ def watch_ops(on_op: Callable[[Any, Any, Any], None]) -> AbstractContextManager[
         ) -> Any:
             with _without_overrides():  # they have had their turn, and must not get a second
                 defers = any(map(_dispatches_itself, types))
+                if not defers and op.overloadpacket.__name__ in _MAY_COPY:
+                    with self:
+                        return op.decompose(*args, **(kwargs or {}))
                 result = NotImplemented if defers else op(*args, **(kwargs or {}))
                 on_op(op, args, result)
             return result
