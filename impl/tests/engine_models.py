@@ -76,3 +76,12 @@ class DeviceMemory:
 
     def peak(self):
         return self._counters.max_memory_allocated() - self._start
+
+
+def small_model():
+    """The model of the files in saved/, which hold it after two steps of AdamW at 0.01."""
+    model = nn.Sequential(nn.Linear(WIDTH, 3), nn.BatchNorm1d(3), nn.Linear(3, 3), nn.Linear(3, 3))
+    model[3].weight, model[0].bias = model[2].weight, None
+    for i, param in enumerate(model.parameters()):
+        param.data = torch.arange(i, i + param.numel()).sin().view_as(param)
+    return model

@@ -1,6 +1,7 @@
 """Quantized weights give what they give without offloading, and count at their stored size."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -129,6 +130,7 @@ def test_saving_loading_and_removing(device, kind, budget):
     assert_same(model(x), want)
     if kind != "quanto_int8":  # which cannot be copied without offloading either
         assert_same(copy.deepcopy(model)(x), want)
+        gc.collect()  # torchao's layers refer to themselves
     with pytest.raises(RuntimeError, match="already offloaded"):
         offload(model, device, budget)
 

@@ -91,6 +91,11 @@ def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
     _set_neg(tensor, neg)
 
 
+def is_dispatch_off() -> bool:
+    """Whether this runs inside `no_dispatch`."""
+    return _excluded_keys().has(_Key.Python)
+
+
 def is_transformed() -> bool:
     """Whether tensors may be stand-ins of a tracer, a dispatch mode or a transform such as vmap."""
     return bool(_dispatch_modes() or _transforms_active() or is_tracing())

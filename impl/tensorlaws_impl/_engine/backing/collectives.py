@@ -110,6 +110,11 @@ class Ranks:
             dist.all_reduce(whole.view(torch.uint8), group=self._group)  # bytes add exactly
         return whole.to(HOST)
 
+    def compare(self, details: Any, action: str, own: float) -> Tensor:
+        """Every rank's number, on the host."""
+        sent = torch.tensor([own], dtype=torch.float64, device=HOST).view(torch.uint8)
+        return self._exchange(action, details, sent).to(HOST).view(torch.float64).flatten()
+
     def _exchange(self, action: str, details: Any, sent: Tensor) -> Tensor:
         """Send bytes to all ranks, or else a row of bytes to each. Returns a row from each."""
         wish = repr((self._model_number, action, details, tuple(sent.shape))).encode()

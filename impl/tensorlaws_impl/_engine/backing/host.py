@@ -32,6 +32,8 @@ class Share(NamedTuple):
     values: Tensor
     # Makes the whole flat tensor from every process's part. Takes a name, the part and a length.
     join: Callable[[str, Tensor, int], Tensor]
+    # Gives every process's number. Takes what it is for, and this one's.
+    compare: Callable[[str, float], Tensor]
 
 
 class Backing:

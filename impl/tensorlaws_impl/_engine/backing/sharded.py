@@ -86,7 +86,8 @@ class ShardedBacking(Backing):
         first, last = (min(max(edge - start, 0), nbytes) for edge in edges)
         values = self._own()[max(start - self._first, 0) :][: last - first].view(layout.dtype)
         join = functools.partial(self._ranks.join, first // itemsize)
-        return Share(first // itemsize, last // itemsize, values, join)
+        compare = functools.partial(self._ranks.compare, (self._name, start))
+        return Share(first // itemsize, last // itemsize, values, join, compare)
 
     def check_can_leave(self) -> None:
         raise NotImplementedError(

@@ -22,7 +22,7 @@ from tensorlaws_impl._stateful_tensor import TensorState
 
 T = TypeVar("T")
 
-COMPUTE, HOLD = TensorState.COMPUTE, TensorState.HOLD
+FREE, COMPUTE, HOLD = TensorState.FREE, TensorState.COMPUTE, TensorState.HOLD
 HOLD_AFTER_FWD, HOLD_AFTER_BWD = TensorState.HOLD_AFTER_FWD, TensorState.HOLD_AFTER_BWD
 
 
@@ -57,8 +57,9 @@ class Residency:
         self.lease: Lease | None = None
         self.has_model = False  # between offload() and remove()
         # Finalizers may run anywhere, so they only leave word: of chunks that may have lost their
-        # last segment, and of work to do before the next op.
+        # last segment, of chunks whose gradients are all gone, and of work for before the next op.
         self.deserted: set[Chunk] = set()
+        self.emptied: dict[Chunk, None] = {}
         self.chores: list[Callable[[], None]] = []
         self._chunks: dict[Chunk, None] = {}
         self._streams = Streams(store.device) if has_streams(store.device) else None
@@ -247,7 +248,7 @@ class Residency:
         nbytes = chunk.nbytes
         if self.store._could_lend(nbytes):
             return False
-        victim = self.schedule.victim()
+        victim = (self._empty_victim() if self.emptied else None) or self.schedule.victim()
         size = 0 if victim is None else victim.views.nbytes
         if victim is None or size < nbytes or (size > 2 * nbytes and size > self._usual_size):
             return False
@@ -275,6 +276,7 @@ class Residency:
             if chunk not in others:
                 self._evict(chunk)
         self.store.keep_only(_buffers(others))
+        self.store._regain(needed - min(needed, self.store._room))  # rather than fail
         for chunk in chunks:
             self._find_buffer(chunk)
             upload(chunk, self._streams, to_add)
@@ -294,8 +296,10 @@ class Residency:
         store, schedule = self.store, self.schedule
         while (buffer := store.take(chunk.nbytes, self._usual_size)) is None:
             # The buffer of a chunk that is on its way out is not free until that copy ends.
-            victim = schedule.victim(due, self._leaving) or (not due and schedule.victim())
-            if not victim:
+            victim = self._empty_victim() or schedule.victim(due, self._leaving)
+            if victim is None and not due:
+                victim = schedule.victim()
+            if victim is None:
                 return False
             self._evict(victim)
         attributes = buffer.__dict__
@@ -311,6 +315,15 @@ class Residency:
         chunk.state = STALE
         schedule.add(chunk, due)
         return True
+
+    def _empty_victim(self) -> Chunk | None:
+        """A chunk that costs nothing to evict, and nothing to bring back."""
+        while self.emptied:
+            chunk, _ = self.emptied.popitem()
+            if not chunk.segments and chunk.cache.state not in (FREE, COMPUTE):
+                self.emptied[chunk] = None  # until it has left
+                return chunk
+        return None
 
     def _evict(self, chunk: Chunk) -> None:
         buffer, views = chunk.cache.payload, chunk.views

@@ -1,5 +1,6 @@
 """The pool of device buffers."""
 
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -18,13 +19,14 @@ class BufferStore:
         self.device = torch.empty(0, device=device).device
         self.allocated_bytes = 0
         self._idle: list[torch.Tensor] = []
+        self._room = self.budget  # less what `_set_aside` was given and is still alive
 
     def take(self, nbytes: int, usual: int = 0) -> torch.Tensor | None:
         """A buffer of at least `nbytes`, or None if too many are lent out.
 
         An idle buffer serves if it is at most twice as large as needed, or of the `usual` size.
         """
-        has_room = self.allocated_bytes + nbytes <= self.budget
+        has_room = self.allocated_bytes + nbytes <= self._room
         if not self._idle:
             if not has_room:
                 return None
@@ -34,9 +36,9 @@ class BufferStore:
         limit = nbytes if has_room else max(2 * nbytes, usual)
         if fitting := [size for size in sizes if nbytes <= size <= limit]:
             return self._idle.pop(sizes.index(min(fitting)))
-        if self.allocated_bytes - sum(sizes) + nbytes > self.budget:
+        if self.allocated_bytes - sum(sizes) + nbytes > self._room:
             return None
-        while self.allocated_bytes + nbytes > self.budget:
+        while self.allocated_bytes + nbytes > self._room:
             self.allocated_bytes -= self._idle.pop().nbytes
         # The buffer outlives any inference mode that it is first needed in.
         with torch.inference_mode(False):
@@ -44,11 +46,19 @@ class BufferStore:
         self.allocated_bytes += nbytes
         return buffer
 
+    def _set_aside(self, tensor: torch.Tensor) -> None:
+        """Count a tensor that is no buffer against the budget, for as long as it lives."""
+        self._room -= tensor.nbytes
+        weakref.finalize(tensor, self._regain, tensor.nbytes).atexit = False
+
+    def _regain(self, nbytes: int) -> None:
+        self._room = min(self._room + nbytes, self.budget)
+
     def _could_lend(self, nbytes: int) -> bool:
         lent = self.allocated_bytes
         for buffer in self._idle:
             lent -= buffer.nbytes
-        return lent + nbytes <= self.budget
+        return lent + nbytes <= self._room
 
     def give_back(self, buffer: torch.Tensor) -> None:
         self._idle.append(buffer)

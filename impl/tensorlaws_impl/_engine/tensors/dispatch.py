@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws_impl._engine.tensors import lazy, on_host, parts
+from tensorlaws_impl._engine.tensors import fast_op, lazy, on_host, on_shares, parts
 from tensorlaws_impl._engine.tensors.base import Arguments, Keywords, SegmentTensor, find, replace
 from tensorlaws_impl._engine.tensors.compute import compute
 from tensorlaws_impl._engine.tensors.ops import Op, describe
 from tensorlaws_impl._private.engine import decompose, no_dispatch
+
+_HAVE_OWN_WAYS = frozenset([*parts.LOOKUPS, "_grouped_mm", "_to_copy"])
 
 
 def run(func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -24,6 +26,10 @@ def run(func: Any, args: Arguments, kwargs: Keywords) -> Any:
         with no_dispatch():
             result = func(*args, **kwargs)
             return replace(args[0]._as_view, result, Tensor) if op.is_view else result
+    if op.is_simple and op.name not in _HAVE_OWN_WAYS:
+        result = fast_op.run(func, op, args, kwargs)
+        if result is not NotImplemented:
+            return result
     if op.name == "set_":
         return _set(func, args, kwargs)
     if op.is_foreach and len(args[0]) > 1:
@@ -45,14 +51,18 @@ def _run_with_data(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         return result
     if all(map(_is_weight_on_device, tensors)):
         return compute(func, op, args, kwargs)
+    if residency is not None and op.name in on_shares.OPS:
+        result = residency.locked(lambda: on_shares.run(func, op, args, kwargs))
+        if result is not NotImplemented:
+            return result
     if op.name == "_grouped_mm" and (result := parts.by_groups(func, args, kwargs)) is not None:
         return result
     if op.name in parts.LOOKUPS and not (op.writes or parts.keeps_row_numbers(op, args)):
         args = parts.look_up(op, args)
         if not find((*args, *kwargs.values())):
             return func(*args, **kwargs)
-    elif on_host.is_better(op, args, kwargs):
-        return on_host.run(func, op, args, kwargs)
+    elif residency is not None and on_host.is_better(op, args, kwargs):
+        return residency.locked(lambda: on_host.run(func, op, args, kwargs))
     args, kwargs = parts.narrow(op, args, kwargs)
     if len(tensors) > 1 and not _fit_together(tensors):
         args, kwargs = _with_small_operands_copied(op, args, kwargs)

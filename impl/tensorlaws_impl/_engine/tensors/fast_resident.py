@@ -91,6 +91,9 @@ class AllResident:
                 if (param := reference()) is not None and "_resident" in vars(param):
                     with no_subclass_torch_function():
                         param._rebind(param._segment, Layout.of(param))
+                        grad = param.grad  # it goes into a chunk at the next backward pass
+                    if type(grad) is Tensor and not grad.is_sparse:
+                        residency.store._set_aside(grad)
             residency.vacate()
             residency.lease = None
 

@@ -53,6 +53,9 @@ class Op:
     is_foreach: bool = False
     # It treats each element by itself.
     is_pointwise: bool = False
+    # It is torch's own, takes no list of tensors and returns one tensor. It writes to nothing but
+    # `out` or its first argument, and needs no more of that than its layout covers.
+    is_simple: bool = False
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The arguments that this call may write."""
@@ -73,6 +76,16 @@ def describe(func: Any) -> Op:
     aliases = any(result.alias_info is not None for result in schema.returns)
     resizes = name in ("resize_", "resize_as_", "set_") or any(a.is_out for a in arguments)
     changes_layout = torch.Tag.inplace_view in func.tags and not resizes
+    sees_storage = any(part in name for part in _SEES_STORAGE)
+    is_simple = (
+        func.namespace == "aten"
+        and [str(result.type) for result in schema.returns] == ["Tensor"]
+        and not any("List" in str(a.type) and "Tensor" in str(a.type) for a in arguments)
+        and all(
+            a.is_out or (a is arguments[0] and not resizes) for a in arguments if a.name in declared
+        )
+        and not (hidden or sees_storage)
+    )
     return Op(
         name=name,
         writes=tuple((names.index(each), each) for each in dict.fromkeys(declared + hidden)),
@@ -81,7 +94,8 @@ def describe(func: Any) -> Op:
         is_view=one_tensor and ((aliases and not declared) or name in _UNDECLARED_VIEWS),
         needs_no_data=one_tensor and (changes_layout or name in _LIKE + _NEW),
         may_resize=resizes,
-        sees_storage=any(part in name for part in _SEES_STORAGE),
+        sees_storage=sees_storage,
+        is_simple=is_simple,
         is_foreach=name.startswith(_ONE_BY_ONE) or name in _FUSED_STEPS,
         is_pointwise=torch.Tag.pointwise in func.tags,
     )

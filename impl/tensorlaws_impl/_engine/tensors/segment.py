@@ -62,8 +62,10 @@ class Segment:
         if residency is not None and chunk is not None:
             if chunk.segments.get(start) is self._reference:
                 del chunk.segments[start]
-            if chunk.gradient_dtype is None:  # such a chunk will be filled again
+            if chunk.gradient_dtype is None:
                 residency.deserted.add(chunk)
+            elif not chunk.segments:
+                residency.emptied[chunk] = None
 
     def settle(self) -> None:
         """If the segment is lazy, give it bytes that last."""

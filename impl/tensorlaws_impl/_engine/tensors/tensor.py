@@ -60,7 +60,10 @@ class ChunkTensor(SegmentTensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """The host's copy, to read or to compare. Sharded tensors have none."""
-        return self._segment.read() if self._has_all_bytes() else super().untyped_storage()
+        # On a fast path the tensor has its real storage, and a kernel written in Python wants that.
+        if private.is_dispatch_off() or not self._has_all_bytes():
+            return super().untyped_storage()
+        return self._segment.read()
 
     def _has_all_bytes(self) -> bool:
         chunk = self._segment.chunk
