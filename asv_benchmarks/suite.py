@@ -23,14 +23,14 @@ empty = TensorSubject(
 """
 
 
-def cases_and_cpu_seconds(*options: str) -> tuple[int, float]:
+def cases_and_cpu_seconds() -> tuple[int, float]:
     """A check of an empty subclass from a cold start, by the installed commit's own command."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "empty.py").write_text(EMPTY_SUBCLASS, encoding="utf-8")
         command = [sys.executable, "-m", "tensorlaws", "check", "empty.py", "--json", "report.json"]
         command = [sys.executable, str(Path(__file__).with_name("_cpu_time.py")), *command]
-        done = subprocess.run([*command, *options], cwd=folder, capture_output=True, text=True)
-        if done.returncode:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if done.returncode not in (0, 1):  # the verdict is for the tests to judge
             raise RuntimeError(f"the check exited {done.returncode}:\n{done.stderr}")
         results = json.loads(Path(folder, "report.json").read_bytes())["results"]
     return sum(result["cases"] for result in results), float(done.stdout)

@@ -90,8 +90,9 @@ class PlainOperands(Operands):
     def hold(self, plain: Tensor) -> Any:
         if self.subject.unwrap is None:
             return plain
+        spare = plain.clone()  # wrap may keep it, or change it
         with self.subject.context():
-            values = self.subject.unwrap(self.subject.wrap(plain.clone()))
+            values = self.subject.unwrap(self.subject.wrap(spare))
         return values.detach().clone()
 
     def lift(self, plain: Tensor) -> Any:
