@@ -1,11 +1,13 @@
 """Ctrl-C at many places in the engine's own code."""
 
 import inspect
+import itertools
 import random
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,33 +31,34 @@ _WORK = {
     "forward": ("with torch.no_grad():\n    model(x)", ()),
     "state_dict": ("model.load_state_dict(model.state_dict())", ("state_dict",)),
 }
-_ROUNDS = 16  # places that the quick profile tries
 
 
 @offload_law("interrupts")
 def interrupts(trial: EngineTrial) -> Iterator[Case]:
     """An interrupt anywhere in the engine loses no weight or gradient, and work goes on."""
-    rounds = {"rounds": _ROUNDS * trial.profile.effort}
+    rounds = {"rounds": 12 * trial.profile.effort}  # the number of places to try
     for op, (source, needs) in _WORK.items():
         inputs = {"work": Statement(source, ("model", "x")), **rounds}
         yield Scenario(op, in_work, inputs, needs).case()
     yield Scenario("backward", in_backward, rounds, ("training",)).case()
-    yield Scenario("step", in_step, rounds, ("training",)).case()
+    steps = {"rounds": 128 if trial.is_quick else 512}  # which need no passes, and so are cheap
+    yield Scenario("step", in_step, steps, ("training",)).case()
 
 
 class Interrupter:
     """Sends SIGINT where Python would handle one: as a function starts, and after a C call.
 
-    The first ``run`` lists the places in the engine's code. Each later one picks one of them.
+    The first ``run`` lists the places in the engine's code. Each later one picks one of them. A line
+    is another place for each of its callers, as it may serve both to set up and to clean up.
     """
 
     def __init__(self, rounds: int, seed: int, recover: Callable[[], object]) -> None:
         self.rounds, self.choices, self.recover = rounds, random.Random(seed), recover
-        self.chosen: list[tuple[CodeType, int]] | None = None
+        self.chosen: list[Any] | None = None
         self.sent = 0
 
     def run(self, work: Callable[[], object]) -> None:
-        places: dict[tuple[CodeType, int], None] = {}
+        places: dict[Any, None] = {}
         others = {"torch", "tensorlaws", "__main__", *sys.stdlib_module_names}
         target = self.chosen.pop() if self.chosen else None
 
@@ -66,8 +69,10 @@ class Interrupter:
             # An error from here would skip the handlers of a generator that is being resumed.
             starts = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
             if starts or event == "c_return":
-                places[frame.f_code, frame.f_lasti] = None
-                if (frame.f_code, frame.f_lasti) == target:
+                callers = itertools.islice(traceback.walk_stack(frame), 3)
+                place = tuple((caller.f_code, caller.f_lasti) for caller, _ in callers)
+                places[place] = None
+                if place == target:
                     sys.setprofile(None)
                     self.sent += 1
                     signal.raise_signal(signal.SIGINT)
@@ -114,17 +119,18 @@ def in_backward(subject: Engine, rounds: int) -> Steps:
 
 
 def in_step(subject: Engine, rounds: int) -> Steps:
-    model = subject.manage(Net(linear()))
-    optimizer = subject.optimizer_for(model, lr=0.02)
+    model = subject.manage(Net(linear(), depth=3))
+    optimizer = subject.optimizer_for(model, lr=0.002)
     ctrl_c = Interrupter(rounds, subject.seed, lambda: subject.recover and subject.recover(model))
-    for _ in range(rounds + 1):
-        optimizer.zero_grad()
-        loss(model(subject.batch())).backward()
-        for group in optimizer.param_groups:
-            group["lr"] = 0.0  # so that it does not matter how far the step gets
-        ctrl_c.run(optimizer.step)
-        for group in optimizer.param_groups:
-            group["lr"] = 0.02
+    loss(model(subject.batch())).backward()
+    for number in range(rounds + 1):
+        optimizer.param_groups[0]["lr"] = 0.002
         optimizer.step()
-        yield subject.infer(model)
+        if number % 16 == 0:
+            yield subject.infer(model)
+        optimizer.param_groups[0]["lr"] = 0.0  # so that it does not matter how far this step gets
+        ctrl_c.run(optimizer.step)
+    optimizer.param_groups[0]["lr"] = 0.1
+    subject.train(model, optimizer, steps=2)
+    yield gradients(model), subject.infer(model)
     ctrl_c.finish(subject.is_plain)
