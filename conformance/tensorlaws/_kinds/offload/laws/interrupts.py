@@ -48,8 +48,8 @@ def interrupts(trial: EngineTrial) -> Iterator[Case]:
 class Interrupter:
     """Sends SIGINT where Python would handle one: as a function starts, and after a C call.
 
-    The first ``run`` lists the places in the engine's code. Each later one picks one of them. A line
-    is another place for each of its callers, as it may serve both to set up and to clean up.
+    The first ``run`` lists the places in the engine's code. Each later one picks one of them. A
+    line is another place for each of its callers, as it may serve both to set up and to clean up.
     """
 
     def __init__(self, rounds: int, seed: int, recover: Callable[[], object]) -> None:
