@@ -83,6 +83,13 @@ def test_an_op_that_failed_before_says_what_got_worse(compare):
     )
 
 
+def test_one_mend_makes_one_entry_however_many_laws_it_reaches(compare):
+    old, new = ([cases(letters, law=f"a.law{i}") for i in range(3)] for letters in ("W.", ".."))
+    assert text.describe(compare(old, new)).startswith(
+        "MENDED  s  3 laws  cpu\n  add: was wrong, now pass\n  in a.law0, a.law1, a.law2\n\nsubject"
+    )
+
+
 def test_part_of_an_op_is_mended_only_if_a_cause_is_gone(compare):
     two_bugs = replace(cases("WW."), causes={"bug": ["000"], "second": ["001"]})
     assert compare([two_bugs], [cases("W..")], strict=True).headline.startswith("STALE BASELINE")

@@ -19,9 +19,9 @@ _EXCUSED_BY = {
 _UNJUDGED = ("unsupported", "not_exercised")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Change:
-    """Ops of one law that moved in one way."""
+    """Results of one subject on one lane that moved in one way, as after one edit."""
 
     kind: str  # LOST, MENDED or GONE
     results: list[Result]
@@ -32,7 +32,12 @@ class Change:
     @property
     def heading(self) -> str:
         first = self.results[0]
-        return f"{first.subject}  {first.law}  {first.device}"
+        laws = first.law if len(self._laws) == 1 else counted(len(self._laws), "law")
+        return f"{first.subject}  {laws}  {first.device}"
+
+    @property
+    def _laws(self) -> set[str]:
+        return {result.law for result in self.results}
 
     @property
     def detail(self) -> str:
@@ -41,7 +46,8 @@ class Change:
         parts = [ops, f"{moved} in {counted(self.cases, 'case')}" if self.cases else moved]
         if self.kind == "LOST":
             parts.append(self.results[0].message)
-        return ": ".join(filter(None, parts))
+        laws = f"\nin {first_few(sorted(self._laws), most=8)}" if len(self._laws) > 1 else ""
+        return ": ".join(filter(None, parts)) + laws
 
 
 @dataclass
@@ -179,9 +185,10 @@ class _Comparison:
                 self._add_change(kind, result, record.standing, result.verdict)
 
     def _add_change(self, kind: str, result: Result, was: str, now: str, cases: int = 0) -> None:
-        key = kind, job_of(result), was, now, cases > 0
-        old = self.changes.get(key, Change(kind, [], was, now))
-        self.changes[key] = replace(old, results=[*old.results, result], cases=old.cases + cases)
+        key = kind, result.subject, result.device, was, now, cases > 0
+        change = self.changes.setdefault(key, Change(kind, [], was, now))
+        change.results.append(result)
+        change.cases += cases
 
     def _vanished(self) -> list[Job]:
         """Laws of the baseline that this run asked for, but that no longer exist or apply."""

@@ -71,7 +71,7 @@ def judge(report: Report, baseline: Baseline | None = None, strict: bool = False
     if baseline is None:
         return Judgement(report, [r for r in report.results if r.fails], gaps, notes)
     found = differences(report, baseline)
-    if found.unrun:
+    if found.unrun and report.all_ops:
         notes.append(
             f"this run leaves out {found.unrun} of the baseline's {len(baseline.jobs)} law runs"
         )

@@ -2,7 +2,6 @@
 
 import os
 import re
-import site
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,7 +17,8 @@ def portable(results: Iterable[Result], adapters: Iterable[str]) -> list[Result]
     A file of an installed library is named from its site-packages folder. ``adapters`` are the
     absolute paths of the adapters' files, which may lie anywhere.
     """
-    folders = {*site.getsitepackages(), site.getusersitepackages(), sys.base_prefix, os.getcwd()}
+    libraries = (entry for entry in map(str, sys.path) if entry.endswith("-packages"))
+    folders = {*libraries, sys.base_prefix, os.getcwd()}
     swaps = {folder + os.sep: "" for folder in folders if len(Path(folder).parts) > 1}
     swaps |= {repr(path)[1:-1]: _relative(path) for path in adapters}  # as scripts quote them
     longest_first = "|".join(map(re.escape, sorted(swaps, key=len, reverse=True)))

@@ -37,7 +37,7 @@ def check(
     )
     demand_ops(report)
     if failures and not shard and (names := rerun.left_out(failures, report)):
-        console.say(f"tensorlaws: failed before, and not run now: {names}")
+        console.say(f"tensorlaws: failed before, and now waived or not asked for: {names}")
     return report
 
 
