@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tensorlaws._core.errors import UsageError
+from tensorlaws._core.lane import LANES, open_lane
 from tensorlaws._core.profile import PROFILES
-from tensorlaws._lanes import LANES, open_lane
 
 pytest_plugins = ["pytester"]
 
@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def device(request):
-    return open_lane(request.config.getoption("--device"))
+    return open_lane(request.config.getoption("--device")).device
 
 
 @pytest.fixture(scope="session")

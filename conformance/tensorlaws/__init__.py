@@ -2,10 +2,10 @@
 
 from tensorlaws._bench.asv import asv_suite
 from tensorlaws._kinds.offload.subject import OffloadSubject
+from tensorlaws._kinds.recorder.subject import RecorderSubject
 from tensorlaws._kinds.state.subject import StateSubject
 from tensorlaws._kinds.tensor.subject import TensorSubject
 from tensorlaws._run.parametrize import parametrize_with_laws
-from tensorlaws._subjects.recorder import RecorderSubject
 
 __all__ = [
     "OffloadSubject",

@@ -4,11 +4,26 @@ They are built in other ways on purpose: a law that they fail asks for more than
 """
 
 import copy
+import gc
+import types
 
 import torch
 
 from tensorlaws import RecorderSubject, StateSubject
-from tensorlaws._recorder.notes import tensors
+
+
+def tensors(inputs):
+    """The tensors in any containers and objects."""
+    found, seen, stack = [], set(), [inputs]
+    while stack:
+        value = stack.pop()
+        if id(value) not in seen and not (callable(value) or isinstance(value, types.ModuleType)):
+            seen.add(id(value))
+            if torch.is_tensor(value):
+                found.append(value)
+            else:
+                stack += gc.get_referents(value)
+    return found
 
 
 def reach(tensor):
@@ -85,6 +100,8 @@ class DeepCopier:
             self.recorded = [copy.deepcopy(inputs, memo)]
         except RecursionError:
             raise ValueError("the inputs are nested beyond the recursion limit") from None
+        except TypeError as error:
+            raise ValueError("the inputs cannot be copied") from error
 
     def get(self):
         if not self.recorded:

@@ -3,8 +3,8 @@
 import pytest
 
 from tensorlaws import _targets
+from tensorlaws._core.lane import LANES
 from tensorlaws._core.law import all_laws
-from tensorlaws._lanes import LANES
 from tensorlaws._report.text import describe_failures
 from tensorlaws._run.jobs import Job
 from tensorlaws._run.supervisor import supervisor

@@ -50,6 +50,7 @@ class _NothingToJudge(BaseException):
 
 class Checking(Side[S]):
     may_draw = False
+    ran_out = False  # whether memory ran out where the program last arranged that
 
     def assume(self, condition: object, otherwise: str = "the case does not arise") -> None:
         """Unless the condition holds, the case is not exercised. Scripts leave this line out."""
@@ -97,11 +98,22 @@ class Checking(Side[S]):
 
     def failing_allocation(self, after: int) -> contextlib.AbstractContextManager[None]:
         """Make the allocator of the lane's accelerator fail, as ``Lane.failing_allocation``."""
-        return _provoked(self.trial.lane.failing_allocation(after))
+        return self._provoked(self.trial.lane.failing_allocation(after))
 
     def failing_op(self, after: int) -> contextlib.AbstractContextManager[None]:
         """Make an op that allocates or copies fail. This also works for the host's memory."""
-        return _provoked(FailingOp(after))
+        return self._provoked(FailingOp(after))
+
+    @contextlib.contextmanager
+    def _provoked(self, arrangement: Any) -> Iterator[None]:
+        """A case in which memory did not run out says nothing of what happens when it does."""
+        shortage = None
+        try:
+            with arrangement as shortage:
+                yield
+        finally:
+            self.ran_out = shortage is not None and shortage.failed
+            self.assume(self.ran_out, "no allocation failed")
 
     def allocated(self) -> int:
         return self.trial.lane.allocated()
@@ -130,18 +142,6 @@ class Checking(Side[S]):
         if self.trial.lane.name == "sim":
             names["failing_allocation"] = Source("sim.fail_allocation")
         return names
-
-
-@contextlib.contextmanager
-def _provoked(arrangement: Any) -> Iterator[None]:
-    """A case in which memory did not run out says nothing of what happens when it does."""
-    shortage = None
-    try:
-        with arrangement as shortage:
-            yield
-    finally:
-        if shortage and not shortage.failed:
-            raise Unfit("no allocation failed", whole=True)
 
 
 _EXIT_IF_REFUSED = "try: pass\nexcept Exception: raise SystemExit"

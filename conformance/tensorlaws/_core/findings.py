@@ -158,9 +158,7 @@ def finding_for(
 ) -> Finding:
     """An error from the subject's code, as a refusal, a race that sim saw, or a crash."""
     inner, compiling = _behind_compiler(error)
-    text = str(inner)
-    declared = any(r in text if isinstance(r, str) else isinstance(inner, r) for r in refusals)
-    if declared or _is_refusal(inner, compiling):
+    if is_declared(inner, refusals) or _is_refusal(inner, compiling):
         refusal = Refused(f"{call} raised {summary(inner)}".lstrip(), whole=bool(call))
         refusal.missing_op = _missing_op(inner)
         return refusal
@@ -170,6 +168,11 @@ def finding_for(
         race.blame = crash.blame
         return race
     return crash
+
+
+def is_declared(error: BaseException, refusals: Sequence[type[Exception] | str]) -> bool:
+    """Whether an adapter's ``refusals`` cover the error."""
+    return any(r in str(error) if isinstance(r, str) else isinstance(error, r) for r in refusals)
 
 
 def is_race(error: BaseException) -> bool:

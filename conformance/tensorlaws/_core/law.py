@@ -79,10 +79,9 @@ def family(law_id: str) -> str:
 @functools.cache
 def all_laws() -> dict[str, Law]:
     """Every law under ``_kinds``, by family and then in order of definition."""
-    for name in ("tensorlaws._laws", "tensorlaws._kinds"):
-        package = importlib.import_module(name)
-        for module in pkgutil.walk_packages(package.__path__, f"{name}."):
-            importlib.import_module(module.name)
+    package = importlib.import_module("tensorlaws._kinds")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
 
     def place(law: Law) -> tuple[str, str, int]:
         function = inspect.unwrap(law.program or law.builder)

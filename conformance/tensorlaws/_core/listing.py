@@ -167,7 +167,7 @@ def message_for(case: Case, failure: Failure, side: Side[Any] | None = None) -> 
     finding = failure.finding
     if finding.whole:
         return finding.message
-    statements = statements_of(case, side)
+    statements = side.as_told(statements_of(case, side)) if side else statements_of(case)
     for node in ast.walk(ast.Module(statements, [])):
         if pair_in(node):  # a message gives the right value, and not how that was computed
             node.args[1] = ast.Constant(None)  # type: ignore[attr-defined]

@@ -184,6 +184,10 @@ class Side(Generic[S]):
         """The program as messages and scripts should show it, such as in the subject's names."""
         return program
 
+    def as_told(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """What a message shows of those statements. Unlike a script, it need not run."""
+        return statements
+
     def script_names(self) -> dict[str, Any]:
         """What a script has for each attribute: a function, a constant or ``Source``.
 

@@ -31,17 +31,17 @@ class FailingOp(Watcher):
 
 
 class ReadsOf(Watcher):
-    """Lists in ``ops`` those that read the data of some tensors into other memory."""
+    """Lists in ``ops`` those that read the data of a tensor into other memory."""
 
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
         super().__init__()
-        self.storages = {id(tensor.untyped_storage()) for tensor in tensors}
+        self.storage = tensor.untyped_storage()
         self.ops: list[str] = []
 
     def watched(self, value: Any) -> list[bool]:
         tensors = [t for t in tree_leaves(value) if isinstance(t, torch.Tensor) and t.numel()]
         with_data = [t for t in tensors if t.layout == torch.strided and not t.is_meta]
-        return [id(t.untyped_storage()) in self.storages for t in with_data]
+        return [t.untyped_storage() is self.storage for t in with_data]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))

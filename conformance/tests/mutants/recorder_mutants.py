@@ -2,47 +2,57 @@
 
 import copy
 import dataclasses
+import time
 from collections import deque
 
 import torch
 
 from mutation import Mutant, listed
+from plain_holders import DeepCopier, tensors
 from tensorlaws import RecorderSubject
-from tensorlaws._recorder.notes import tensors
 from tensorlaws_impl import InputStorage
 
 
-def mapped(change, value):
-    """Apply ``change`` to the tensors in plain containers."""
-    if type(value) in (list, tuple):
-        return type(value)(mapped(change, item) for item in value)
-    if type(value) is dict:
-        return {key: mapped(change, item) for key, item in value.items()}
-    return change(value) if isinstance(value, torch.Tensor) else value
+def is_dense(value):
+    return torch.is_tensor(value) and value.layout == torch.strided and not value.is_nested
 
 
-def altering(change):
+def altering(applies, change):
+    """A recorder that changes the replays to which the fault applies."""
+
     class Alters(InputStorage):
         def get(self):
-            return change(super().get())
+            replay = super().get()
+            return change(replay) if applies(replay) else replay
 
     return Alters
 
 
-def each_tensor(change):
-    return altering(lambda inputs: mapped(change, inputs))
+def of_type(kind):
+    return lambda value: isinstance(value, kind)
+
+
+def of_dtype(dtype):
+    return lambda value: is_dense(value) and value.dtype == dtype and value.is_contiguous()
+
+
+def is_flat(kind):
+    return lambda value: type(value) is kind and all(map(is_dense, value))
 
 
 def keeps_no_bools(**options):
-    return each_tensor(lambda t: t.fill_(True) if t.dtype == torch.bool else t)(**options)
+    if options["keep_all_input_tensors"]:
+        return InputStorage(**options)
+    return altering(of_dtype(torch.bool), lambda t: t.fill_(True))(**options)
 
 
 def keeps_everything(**options):
     return InputStorage(keep_all_input_tensors=True)
 
 
-class NotesContiguous(InputStorage):
+class NotesContiguous(DeepCopier):
     def put(self, inputs):
+        super().put(inputs)
         self.memory_format = torch.contiguous_format
 
 
@@ -59,7 +69,11 @@ class KeepsDataclasses(InputStorage):
 
 class Recurses(InputStorage):
     def put(self, inputs):
-        super().put(mapped(torch.clone, inputs))
+        self.depth = self.depth_of(inputs)
+        super().put(inputs)
+
+    def depth_of(self, value):
+        return 1 + max(map(self.depth_of, value), default=0) if type(value) is list else 0
 
 
 class AsksForStrides(InputStorage):
@@ -69,35 +83,58 @@ class AsksForStrides(InputStorage):
 
 
 class RecordsLate(InputStorage):
+    """Refers to a lone tensor, and copies it only when it is asked for."""
+
+    late = None
+
     def put(self, inputs):
-        self.inputs = inputs
         super().put(inputs)
+        self.late = inputs if is_dense(inputs) else None
 
     def get(self):
-        super().put(self.inputs)
+        if self.late is not None:
+            super().put(self.late)
         return super().get()
+
+    def clear(self):
+        super().clear()
+        self.late = None
 
 
 class ReplaysOnce(InputStorage):
+    replay = None
+
     def put(self, inputs):
         super().put(inputs)
-        self.replay = super().get()
+        self.replay = None
 
     def get(self):
+        if self.replay is None or not self.has_data():
+            self.replay = super().get()
         return self.replay
+
+    def clear(self):
+        super().clear()
+        self.replay = None
 
 
 class DetachesInputs(InputStorage):
     def put(self, inputs):
         super().put(inputs)
-        mapped(lambda t: t.requires_grad_(False) if t.is_leaf else t, inputs)
+        if is_dense(inputs) and inputs.is_leaf:
+            inputs.requires_grad_(False)
 
 
-def also_holding(extra):
+def also_holding(extra, after_clear=False):
     class Holds(InputStorage):
         def put(self, inputs):
+            held = [extra(t) for t in tensors(inputs) if is_dense(t) and t.dtype == torch.float32]
             super().put(inputs)
-            self.extra = [extra(tensor) for tensor in tensors(inputs)]
+            self.extra = held
+
+        def clear(self):
+            super().clear()
+            self.extra = self.extra if after_clear and hasattr(self, "extra") else []
 
     return Holds
 
@@ -120,7 +157,7 @@ class HidesFailedPut(InputStorage):
         try:
             super().put(inputs)
         except torch.OutOfMemoryError:
-            super().put(mapped(torch.ones_like, inputs))
+            super().put(torch.ones_like(inputs) if is_dense(inputs) else inputs)
 
 
 class ClearsFirst(InputStorage):
@@ -139,37 +176,115 @@ class GivesNoneWhenEmpty(InputStorage):
         return super().get() if self.has_data() else None
 
 
+class KeepsObjects(InputStorage):
+    """Keeps a cache by reference if ``by_reference`` says so, as a value that it does not know."""
+
+    def put(self, inputs):
+        super().put(inputs)
+        is_cache = hasattr(inputs, "update") and not hasattr(inputs, "items")
+        self.kept = [inputs] if is_cache and self.by_reference(inputs) else []
+
+    def get(self):
+        replay = super().get()
+        return self.kept[0] if self.kept else replay
+
+    def clear(self):
+        super().clear()
+        self.kept = []
+
+    def by_reference(self, cache):
+        return True
+
+
+class KeepsEmptyObjects(KeepsObjects):
+    def by_reference(self, cache):
+        return not tensors(cache)
+
+
+class SharesEmptyObjects(KeepsEmptyObjects):
+    def put(self, inputs):
+        super().put(inputs)
+        self.kept = copy.deepcopy(self.kept)
+
+
+class DropsLocks(InputStorage):
+    def get(self):
+        replay = super().get()
+        if type(replay) is list and len(replay) == 2 and hasattr(replay[1], "acquire"):
+            replay[1] = None
+        return replay
+
+
+class SearchesAtEachLevel(InputStorage):
+    def put(self, inputs):
+        level, deadline = inputs, time.process_time() + 2.1  # it would go on for minutes
+        while hasattr(level, "__dict__") and "item" in vars(level):
+            if not tensors(level) or time.process_time() > deadline:
+                break
+            level = level.item
+        super().put(inputs)
+
+
 def mutant(law, name, make, op=None, **options):
+    if "<locals>" in make.__qualname__:  # a script must be able to import it
+        make.__name__ = make.__qualname__ = name.title().replace("_", "")
+        globals()[make.__name__] = make
     subject = RecorderSubject(name=f"recorder_{name}", make=make)
     return Mutant(f"recorder.{law}", subject, op=op, **options)
 
 
 MUTANTS, SUBJECTS = listed(
-    mutant("values", "through_float", each_tensor(lambda t: t.float().to(t.dtype)), "dense"),
+    mutant(
+        "values",
+        "through_float",
+        altering(of_dtype(torch.long), lambda t: t.copy_(t.float())),
+        "dense",
+    ),
     mutant("values", "bool_is_no_integer", keeps_no_bools, "integers"),
     mutant("placeholders", "keeps_everything", keeps_everything, "not_integers"),
-    mutant("strides", "clones", each_tensor(torch.clone), "not_kept"),
-    mutant("flags", "detaches", each_tensor(torch.detach), "requires_grad"),
-    mutant("flags", "resolves_conj", each_tensor(torch.resolve_conj), "bits", lane="meta"),
+    mutant("strides", "makes_contiguous", altering(is_dense, torch.Tensor.contiguous), "not_kept"),
+    mutant("flags", "detaches", altering(is_dense, torch.detach), "requires_grad"),
+    mutant("flags", "resolves_conj", altering(is_dense, torch.resolve_conj), "bits", lane="meta"),
     mutant("memory_format", "notes_contiguous", NotesContiguous),
-    mutant("aliasing", "separates", each_tensor(copy.deepcopy), "drawn"),
-    mutant("identity", "rewraps", each_tensor(torch.detach)),
-    mutant("containers", "plain_tuple", altering(tuple), "namedtuple"),
-    mutant("containers", "unbounded_deque", altering(deque), "deque"),
+    mutant(
+        "aliasing",
+        "separates",
+        altering(is_flat(list), lambda ts: [*map(copy.deepcopy, ts)]),
+        "drawn",
+    ),
+    mutant("identity", "rewraps", altering(is_flat(tuple), lambda ts: tuple(t[...] for t in ts))),
+    mutant("containers", "plain_tuple", altering(of_type(tuple), tuple), "namedtuple"),
+    mutant("containers", "unbounded_deque", altering(of_type(deque), deque), "deque"),
     mutant("containers", "keeps_dataclasses", KeepsDataclasses, "dataclass"),
-    mutant("sparse_and_nested", "densifies", altering(torch.Tensor.to_dense), "sparse_coo"),
+    mutant(
+        "sparse_and_nested",
+        "densifies",
+        altering(lambda t: torch.is_tensor(t) and t.is_sparse, torch.Tensor.to_dense),
+        "sparse_coo",
+    ),
     mutant("sparse_and_nested", "trips", AsksForStrides, "nested", verdict="crash"),
     mutant("deep_nesting", "recurses", Recurses, "cycle", verdict="crash"),
+    mutant("deep_nesting", "searches_at_each_level", SearchesAtEachLevel, "deep_objects"),
+    mutant("objects", "keeps_caches", KeepsObjects, "cache"),
+    mutant("objects", "keeps_empty_caches", KeepsEmptyObjects, "filled_by_call"),
+    mutant("objects", "shares_empty_caches", SharesEmptyObjects, "filled_by_replay"),
+    mutant("objects", "drops_locks", DropsLocks, "not_copyable"),
     mutant("snapshot", "records_late", RecordsLate, "tensors"),
     mutant("independent_replays", "replays_once", ReplaysOnce, "tensors"),
     mutant("inputs_untouched", "detaches_inputs", DetachesInputs, "tensors"),
     mutant("keeps_span", "whole", also_holding(lambda t: t.untyped_storage().clone()), "slice"),
-    mutant("keeps_span", "as_numpy", also_holding(lambda t: t.numpy().copy()), "expanded"),
+    mutant("keeps_span", "as_numpy", also_holding(lambda t: t.detach().numpy().copy()), "expanded"),
     mutant("copies_nothing", "copies_and_drops", also_holding(lambda t: t.clone().shape), "none"),
     mutant("copies_nothing", "holds_ones", also_holding(torch.ones_like), "integers"),
     mutant("releases_inputs", "holds_graph", also_holding(lambda t: t.grad_fn), "graph"),
-    mutant("releases_recording", "clear_keeps_data", also_holding(torch.clone)),
-    mutant("host_memory", "stays_on_device", also_holding(torch.clone), lane="sim"),
+    mutant(
+        "releases_recording",
+        "clear_keeps_data",
+        also_holding(lambda t: t.detach().clone(), after_clear=True),
+    ),
+    mutant(
+        "host_memory", "stays_on_device", also_holding(lambda t: t.detach().clone()), lane="sim"
+    ),
     mutant("failed_get", "hides_failed_get", HidesFailedGet),
     mutant("failed_put", "hides_failed_put", HidesFailedPut),
     mutant("failed_put", "clears_first", ClearsFirst),

@@ -4,8 +4,8 @@ from tensorlaws._bench.workload import Workload
 from tensorlaws._bench.workloads import engines, holders, large_models, recorders, tensors
 from tensorlaws._core.subject import Subject
 from tensorlaws._kinds.offload.subject import OffloadSubject
+from tensorlaws._kinds.recorder.subject import RecorderSubject
 from tensorlaws._kinds.tensor.subject import TensorSubject
-from tensorlaws._subjects.recorder import RecorderSubject
 
 
 def workloads_for(subject: Subject, lane: str) -> dict[str, Workload]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tensorlaws._bench.workload import Build, Job, Workload
 from tensorlaws._core.compare import record
-from tensorlaws._subjects.recorder import RecorderSubject
+from tensorlaws._kinds.recorder.subject import RecorderSubject
 
 LARGE_BYTES = 16 * 2**20
 

@@ -22,15 +22,9 @@ class RecorderSubject(Subject):
 
     make: Callable[..., Any]
 
-    def _make(self, keep: str) -> Any:
-        """A recorder that keeps the values of "all" tensors, of "integers", or of "none"."""
-        return self.make(
-            keep_int_input_tensors=keep == "integers", keep_all_input_tensors=keep == "all"
-        )
-
     def _try_out(self, device: torch.device) -> None:
         try:
-            recorder = self._make("none")
+            recorder = self.make(keep_int_input_tensors=False, keep_all_input_tensors=False)
         except Exception as error:
             call = "make(keep_int_input_tensors=False, keep_all_input_tensors=False)"
             self._reject(crash_from(error, call).message)

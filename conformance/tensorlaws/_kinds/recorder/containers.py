@@ -1,8 +1,10 @@
-"""Kinds of container that models are called with. The cases' source can name them."""
+"""The containers and objects that models are called with. The source of inputs can name them."""
 
 from collections import OrderedDict, UserDict
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
+
+import torch
 
 
 class NamedPair(NamedTuple):
@@ -59,3 +61,34 @@ class ListSubclass(list[Any]):
 
 class DictSubclass(dict[str, Any]):
     pass
+
+
+class Box:
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+
+class Layer:
+    """The keys that one attention layer has seen, as in the caches of transformers."""
+
+    def __init__(self) -> None:
+        self.keys: Any = None
+
+    def update(self, keys: Any) -> None:
+        self.keys = keys if self.keys is None else torch.cat([self.keys, keys])
+
+
+class Cache:
+    """A call fills it in place, and may add layers. Like the real ones, it is falsy while empty."""
+
+    def __init__(self, layers: int = 0) -> None:
+        self.layers = [Layer() for _ in range(layers)]
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def update(self, keys: Any) -> "Cache":
+        if not self.layers:
+            self.layers.append(Layer())
+        self.layers[0].update(keys)
+        return self

@@ -1,0 +1,1 @@
+"""Recorders: objects that store the inputs of a call, and rebuild them later."""

@@ -1,1 +1,0 @@
-"""The laws. Every module here is imported, so a new one needs no other mention."""

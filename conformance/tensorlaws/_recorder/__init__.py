@@ -1,1 +1,0 @@
-"""Machinery of the recorder laws: inputs to record, notes that compare them, and memory counts."""

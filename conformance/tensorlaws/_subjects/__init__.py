@@ -1,1 +1,0 @@
-"""Adapters that describe a thing under test, one kind to a module."""

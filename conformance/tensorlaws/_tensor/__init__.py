@@ -1,1 +1,0 @@
-"""The machinery under the laws for tensor subjects."""
