@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import idle_holders
 import plain_holders
 from plain_holders import Slot, slot
 from tensorlaws import RecorderSubject, StateSubject
@@ -30,6 +31,33 @@ def test_an_independent_subject_passes(subject, device, profile):
     ]
     assert [result.message for result in results if result.fails] == []
     assert {r.law for r in results if r.verdict == "pass"} == {law.id for law in laws} - IDLE
+
+
+def verdicts(name, law, lane):
+    results = supervisor.run(Job(f"{idle_holders.__file__}:{name}", name, law, lane))
+    return {outcome for result in results for outcome in result.outcomes.values()}
+
+
+@pytest.mark.parametrize("name", ["refusing_holder", "refusing_recorder"])
+def test_a_subject_that_refuses_every_call_passes_no_case(name):
+    laws = [
+        law.id for law in all_laws().values() if law.applies(getattr(idle_holders, name), "cpu")
+    ]
+    found = {law: verdicts(name, law, "cpu") - {"not_exercised"} for law in laws}
+    assert found == {law: {"unsupported"} for law in laws}
+
+
+@pytest.mark.lanes("sim", "cuda")
+@pytest.mark.parametrize(
+    ("name", "law"),
+    [
+        ("never_moves", "state.out_of_memory"),
+        ("never_allocates", "recorder.failed_get"),
+        ("never_allocates", "recorder.failed_put"),
+    ],
+)
+def test_a_law_on_running_out_of_memory_needs_an_allocation_to_fail(name, law, device):
+    assert verdicts(name, law, device.type) == {"not_exercised"}
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,8 @@ class Recorders(Checking[RecorderSubject]):
             yield
         except Exception as error:
             declared = findings.is_declared(error, self.adapter.refusals)
-            if declared or (str(error) and findings.raised_on_purpose(error)):
+            is_clear = str(error) or isinstance(error, NotImplementedError)
+            if declared or (is_clear and findings.raised_on_purpose(error)):
                 raise findings.Refused(f"raised {findings.summary(error)}") from error
             crash = findings.crash_from(error)
             crash.message += "; it should be rebuilt, or be refused clearly"
