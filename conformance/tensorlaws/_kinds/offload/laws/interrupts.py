@@ -41,7 +41,8 @@ def interrupts(trial: EngineTrial) -> Iterator[Case]:
         inputs = {"work": Statement(source, ("model", "x")), **rounds}
         yield Scenario(op, in_work, inputs, needs).case()
     yield Scenario("backward", in_backward, rounds, ("training",)).case()
-    steps = {"rounds": 128 if trial.is_quick else 512}  # which need no passes, and so are cheap
+    # A step has few enough places that most can be tried, on the lane where that is cheap.
+    steps = {"rounds": 80} if trial.is_quick and trial.lane.name == "cpu" else rounds
     yield Scenario("step", in_step, steps, ("training",)).case()
 
 
@@ -120,17 +121,17 @@ def in_backward(subject: Engine, rounds: int) -> Steps:
 
 def in_step(subject: Engine, rounds: int) -> Steps:
     model = subject.manage(Net(linear(), depth=3))
-    optimizer = subject.optimizer_for(model, lr=0.002)
+    optimizer = subject.optimizer_for(model, lr=0.01)
     ctrl_c = Interrupter(rounds, subject.seed, lambda: subject.recover and subject.recover(model))
-    loss(model(subject.batch())).backward()
-    for number in range(rounds + 1):
-        optimizer.param_groups[0]["lr"] = 0.002
-        optimizer.step()
-        if number % 16 == 0:
-            yield subject.infer(model)
+    for _ in range(rounds + 1):
+        optimizer.zero_grad()
+        output = model(subject.batch())
+        yield output
+        loss(output).backward()
         optimizer.param_groups[0]["lr"] = 0.0  # so that it does not matter how far this step gets
         ctrl_c.run(optimizer.step)
-    optimizer.param_groups[0]["lr"] = 0.1
-    subject.train(model, optimizer, steps=2)
-    yield gradients(model), subject.infer(model)
+        optimizer.param_groups[0]["lr"] = 0.01
+        optimizer.step()
+    subject.train(model, optimizer)
+    yield subject.infer(model)
     ctrl_c.finish(subject.is_plain)
