@@ -5,6 +5,7 @@ import linecache
 import os
 import re
 import sysconfig
+import textwrap
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -31,7 +32,7 @@ _NO_OVERRIDE = re.compile(r"no implementation found for|multiple dispatch failed
 _DECLINES = re.compile(
     r"\bunsupported\b(?! operation:| global| format string)"
     "|not (yet |currently )?(supported|implemented)"
-    "|only (.{1,40} )?support|do(es)? ?n[o']t support",
+    "|only (.{1,40} )?support|do(es)? ?n[o']t (support|implement)",
     re.IGNORECASE,
 )
 
@@ -111,6 +112,7 @@ class Frame(NamedTuple):
 def summary(error: BaseException) -> str:
     """An exception's type and the start of its message, on one line."""
     text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)[:2000]).split())
+    text = text.partition("from user code:")[0].rstrip()  # the compiler's advice follows
     text = re.sub(r" at 0x[0-9a-f]+", "", text)  # or two runs would give different reports
     return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
 
@@ -144,13 +146,17 @@ def crash_from(error: BaseException, call: str = "") -> Crash:
         frames = [frame for frame in frames if not frame.file.startswith(_TORCH)]
     frame = deepest_own(frames)
     if frame is None or isinstance(error, RecursionError):  # where the stack ran out says nothing
-        return Crash(message, re.sub(r"\d+", "N", summary(error))[:48], whole=bool(call))
+        return Crash(message, _start_of(re.sub(r"\d+", "N", summary(error))), whole=bool(call))
     # A line that passes every call on to torch raises many things: the first word tells them apart.
     word = next((word for word in str(error).split() if word.isalpha()), "")
     cause = f"{type(error).__name__} ({word}) in {frame.file_name}: {frame.text[:80]}"
     crash = Crash(f"{message} (at {frame.file_name}:{frame.line})", cause, whole=bool(call))
     crash.blame = str(frame)
     return crash
+
+
+def _start_of(text: str) -> str:
+    return textwrap.shorten(text, 64, placeholder=" ...")
 
 
 def finding_for(

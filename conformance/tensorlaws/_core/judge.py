@@ -23,8 +23,8 @@ def judge(trial: Trial[Any], case: Case) -> Failure | None:
         if promise in waives:
             return Failure(Waived(f"waives {promise}: {waives[promise]}", whole=True))
     if case.batch is not None:
-        if shared := _before_batch(trial, case, case.batch):
-            return shared
+        if settled := _before_batch(trial, case, case.batch):
+            return settled
         if case.id in _passing(trial, case.batch):
             return None
     failures = departures(trial, case)
@@ -48,7 +48,9 @@ def _before_batch(trial: Trial[Any], case: Case, batch: Batch) -> Failure | None
     """The failure that settles a batch's case before any costly run."""
     assert case.simpler is not None
     for step in (next(iter(case.simpler())), batch.trivial):
-        if failure := _remembered(trial, step):
+        failure = _remembered(trial, step)
+        # To refuse the trivial case's op is to say nothing about the others.
+        if failure and (step is not batch.trivial or failure.verdict != "unsupported"):
             message = message_for(step, failure)
             finding = type(failure.finding)(message, failure.finding.cause, whole=True)
             finding.missing_op = failure.finding.missing_op

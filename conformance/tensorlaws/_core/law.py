@@ -30,6 +30,7 @@ class Law:
     promise: str | None = None  # a subject that waives this does not run the law
     lanes: Sequence[str] = LANES
     when: Callable[[Any], bool] = lambda subject: True
+    binds_requires: bool = True  # False if a refusal may be about more than the op itself
     patience: float = 1  # multiplies the time that one case may take
 
     def applies(self, subject: Subject, lane: str) -> bool:

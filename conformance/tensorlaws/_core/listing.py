@@ -62,6 +62,12 @@ class _Inliner(ast.NodeTransformer):
             return node.value.elts[node.slice.value]  # type: ignore[index]
         return node
 
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.test, ast.Constant):
+            return node.body if node.test.value else node.orelse
+        return node
+
     def visit_For(self, node: ast.For) -> Any:
         self.generic_visit(node)
         return _unrolled(node.body, node.target, node.iter) or node

@@ -120,7 +120,8 @@ class _Writer:
         if definitions.folders:
             paths = f"import sys\n\nsys.path += {list(definitions.folders)}"
             imports = [paths, *(line for line in imports if line != "import sys")]
-        remarks = [f"# This script cannot stand alone: {why}." for why in definitions.remarks]
+        why = ", and ".join(definitions.remarks)
+        remarks = [f"# This script cannot stand alone: {why}."] * bool(why)
         return (
             "\n\n".join(["\n".join(remarks + imports), *definitions.statements, run, check]) + "\n"
         )
@@ -144,9 +145,12 @@ class _Writer:
                 result = f"next(itertools.islice({{}}, {self.failure.index}, None), None)"
         tree = _Unpaired().visit(Cleaner().visit(ast.Module(statements, [])))
         names = program.names if isinstance(program, Fragment) else self.case.function.__globals__
-        self.definitions.need_all(
-            tree, {k: v for k, v in names.items() if k not in self.case.inputs}
-        )
+        # Fragments are written in place, and bring their own names.
+        fragments = [value for value in self.case.inputs.values() if isinstance(value, Fragment)]
+        taken = {*self.case.inputs, *(name for each in fragments for name in each.names)}
+        self.definitions.need_all(tree, {k: v for k, v in names.items() if k not in taken})
+        for fragment in fragments:
+            self.definitions.need_all(tree, fragment.names)
         return self._without_side(tree, "subject").body, result
 
     def _without_side(self, tree: Any, side: str) -> Any:
@@ -276,8 +280,8 @@ class _Writer:
         if (found := failure.difference) is None:
             if failure.in_reading and "values" in self.own:
                 self._define("values")
-                self.definitions.imports["from torch.utils import _pytree"] = None
-                return f"_pytree.tree_map_only(torch.Tensor, values, {own})"
+                parts = "got if isinstance(got, (tuple, list)) else [got]"
+                return f"got = {own}\nfor part in {parts}:\n    values(part)"
             return own
         if found.in_own_run:
             lines = [f"got, want = {own}"]

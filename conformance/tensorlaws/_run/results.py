@@ -94,6 +94,7 @@ def _with_example(
     required = (
         result.verdict == "unsupported"
         and result.op in trial.subject.requires
+        and law.binds_requires
         and not isinstance(failure.finding, Waived)
     )
     if required:

@@ -56,5 +56,6 @@ MUTANTS, SUBJECTS = listed(
     Mutant("devices.mixing", adapt("mixes_devices"), "add"),
     Mutant("devices.no_data", adapt("always_true", Truthy), "bool"),
     Mutant("devices.releases_data", adapt("keeps_its_source", keeps_source=True)),
+    Mutant("devices.profilers", adapt("shows_meta_to_modes"), "memory"),
     Mutant("layout.view_storage", adapt("copies_views", CopiesViews), "T"),
 )

@@ -1,5 +1,7 @@
 """Tensor subclasses that are right but for one fault."""
 
+import threading
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,8 @@ def mutant(law, *intercepts, op=None, verdict="wrong", wrap=lambda t: t, **optio
 
         subject = TensorSubject(name=fault.__name__, wrap=wrapped, unwrap=plain, **options)
         FOUND.append(Mutant(law, subject, op, verdict=verdict))
+        if law == "transport.distributed_checkpoint":
+            torch.serialization.add_safe_globals([kind])
 
     return decorate
 
@@ -244,6 +248,134 @@ def ignores_hooks(right, x, hook):
 def tracks_an_inner_tensor(right, x, *args):
     x.inner = plain(x).detach().requires_grad_()
     return right(x, *args)
+
+
+# What users reported, and features in combination
+
+
+@mutant("dispatch.own_shapes", "max", op="max")
+def gives_a_bare_tuple(right, *args, **kwargs):
+    result = right(*args, **kwargs)
+    return tuple(result) if isinstance(result, tuple) else result
+
+
+@mutant("layout.conj_and_neg_bits", "matmul", op="matmul")
+def ignores_the_conj_bit(right, *operands):
+    return right(*(t.conj() if t.is_conj() else t for t in operands))
+
+
+@mutant("dispatch.sizes", "abs", op="abs")
+def skips_the_last_block(right, x):
+    result = right(x).contiguous() if x.numel() > 1000 else right(x)
+    if x.numel() > 1000:
+        result.view(-1)[x.numel() // 64 * 64 :] = 0
+    return result
+
+
+@mutant("dispatch.special_values", "relu", op="relu")
+def turns_nan_to_zero(right, x, **kwargs):
+    return right(torch.where(x.isnan(), 0, x) if x.isnan().any() else x, **kwargs)
+
+
+@mutant("dispatch.shared_operands", "addcmul", op="addcmul")
+def squares_a_shared_operand(right, x, y, z, **kwargs):
+    return right(x, y, y if x is y else z, **kwargs)
+
+
+@mutant("dispatch.threads", "exp", op="exp")
+def keeps_a_setting_for_each_thread(right, x):
+    return right(x if threading.current_thread() is threading.main_thread() else x * 0)
+
+
+@mutant("dispatch.modes", "exp", op="exp", verdict="crash")
+def fears_other_modes(right, x):
+    assert not torch._C._len_torch_dispatch_stack()
+    return right(x)
+
+
+@mutant("dispatch.keeps", "add", op="add", keeps=["add"], state=lambda t: {"name": name_of(t)})
+def resets_its_name(right, *args, **kwargs):
+    return right(*args, **kwargs)
+
+
+def name_of(tensor):
+    return "given" if hasattr(tensor, "from_wrap") else "unnamed"
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, weight):
+        ctx.save_for_backward(a, weight)
+        return a @ weight.mT
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, weight = ctx.saved_tensors
+        return grad @ weight, grad.mT @ a
+
+
+@mutant("autograd.autocast", "linear", op="linear", verdict="crash")
+def saves_its_weight_uncast(right, a, weight, *bias, **kwargs):
+    if bias or kwargs or (a.ndim, weight.ndim) != (2, 2) or not torch.is_autocast_enabled("cpu"):
+        return right(a, weight, *bias, **kwargs)
+    return Linear.apply(plain(a), plain(weight))
+
+
+@mutant("autograd.forward_mode", "tanh", op="tanh")
+def drops_the_tangent(right, x):
+    return right(torch.autograd.forward_ad.unpack_dual(x).primal)
+
+
+@mutant("training.foreach", "_foreach_add_", op="_foreach_add_")
+def drops_foreach_alpha(right, *args, alpha=1):
+    return right(*args)
+
+
+@mutant("training.optimizers", "_foreach_addcdiv_", op="Adam")
+def drops_the_step_size(right, weights, numerators, denominators, *scalars):
+    return right(weights, numerators, denominators)
+
+
+@mutant("training.clipping", "_foreach_norm", op="clip_norm")
+def takes_the_wrong_norm(right, tensors, order):
+    return right(tensors, 1)
+
+
+@mutant("training.version_counter", "_foreach_mul_", op="_foreach_mul_")
+def writes_behind_autograd(right, tensors, other):
+    right([tensor.data for tensor in tensors], other)
+    return tensors
+
+
+@mutant("transport.numpy", "numpy")
+def gives_numpy_its_codes(right, x):
+    return right(x.round())
+
+
+@mutant("transport.dlpack", "__dlpack__")
+def exports_its_codes(right, x, **kwargs):
+    return right(x.round(), **kwargs)
+
+
+@mutant("transport.shared_memory", "share_memory_")
+def shares_a_copy(right, x):
+    return right(x.clone())
+
+
+@mutant("transport.safetensors", "data_ptr")
+def points_at_its_codes(right, x):
+    return right(vars(x).setdefault("codes", x.round()))
+
+
+@mutant("transport.distributed_checkpoint", "copy_")
+def loads_nothing(right, x, source):
+    return x
+
+
+@mutant("models.transformer", "linear", op="generate")
+def flattens_one_token(right, a, weight, *args, **kwargs):
+    result = right(a, weight, *args, **kwargs)
+    return result.flip(0) if a.shape[:2] == (2, 1) else result
 
 
 MUTANTS, SUBJECTS = listed(*FOUND)

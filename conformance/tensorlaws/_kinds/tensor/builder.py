@@ -57,6 +57,10 @@ def tensor_law(
     return register
 
 
+# For an op together with something else. A subject may refuse that, though it `requires` the op.
+combination_law = functools.partial(tensor_law, binds_requires=False)
+
+
 def has_data(subject: TensorSubject) -> bool:
     return subject.unwrap is not None
 

@@ -103,6 +103,8 @@ COMPUTING = [
     "torch.zeros_like(input=x)",
     "torch.ones_like(input=x, dtype=torch.float64)",
     "torch.full_like(input=x, fill_value=3)",
+    "x.to(dtype=torch.float64)",
+    "x.half()",
     "x.new_zeros(size=(2, 3))",
     "x.new_ones(size={shape})",
     "x.new_full(size=(2, 3), fill_value=3)",

@@ -1,4 +1,4 @@
-"""Sound subjects with next to no code of their own. A failure that one of them shares is torch's."""
+"""Sound subjects with little code of their own. A failure that one of them shares is torch's."""
 
 import contextlib
 import dataclasses
@@ -56,9 +56,9 @@ class Wrapper(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["held"], None
 
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> "Wrapper":
-        return Wrapper(inner["held"])
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Tensor], *_: Any) -> "Wrapper":
+        return cls(inner["held"])
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

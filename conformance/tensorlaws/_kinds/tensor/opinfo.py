@@ -241,7 +241,16 @@ def _call(entry: Any, sample: Any, label: str) -> Call:
     promises: tuple[str, ...] = ("strides",) if op.startswith("as_strided") else ()
     if op in _MUTATING or sample.kwargs.get("max_norm") is not None or "out" in sample.kwargs:
         promises += ("in-place",)
-    return Call(op, _callee(entry), arguments, inputs, len(given), values, promises, names=_NAMES)
+    call = Call(op, _callee(entry), arguments, inputs, len(given), values, promises, names=_NAMES)
+    is_method = _only_calls(entry.op, {op}) and replace(call, callee=f"torch.{op}").as_method()
+    return is_method or call
+
+
+def _only_calls(function: Any, names: set[str]) -> bool:
+    """Whether an entry's function is a lambda that passes all its arguments on to these names."""
+    code = getattr(function, "__code__", None)
+    passes_all = code is not None and code.co_varnames[-2:] == ("args", "kwargs")
+    return passes_all and set(function.__code__.co_names) - {"wrapper_set_seed"} == names
 
 
 def _callee(entry: Any) -> str:
@@ -252,7 +261,7 @@ def _callee(entry: Any) -> str:
             function = operator.attrgetter(path.removeprefix("torch."))(torch)
         except AttributeError:
             continue
-        if function is entry.op:
+        if function is entry.op or _only_calls(entry.op, set(path.split("."))):
             return path.replace("torch.nn.functional.", "F.")
     variant = f", {entry.variant_test_name!r}" if entry.variant_test_name else ""
     return f"opinfo({entry.name!r}{variant})"

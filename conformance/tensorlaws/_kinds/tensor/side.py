@@ -130,6 +130,7 @@ class TensorSide(Side[TensorSubject]):
             "is_lossy": self.is_lossy,
             "state": adapter.state or Source("lambda t: {}"),
             "module": adapter.module,
+            "compile": torch.compile,
         }
         if adapter.unwrap is not None:
             is_plain = "type(t) in (torch.Tensor, torch.nn.Parameter)"
@@ -146,6 +147,7 @@ class TensorSide(Side[TensorSubject]):
     def _plain_script_names(self, names: dict[str, Any]) -> dict[str, Any]:
         same = Source("lambda t: t")
         plain: dict[str, Any] = {"lift": same, "unwrap": same, "module": None}
+        plain["compile"] = Source("lambda function, **options: function")
         plain |= {"state": Source("lambda t: {}"), "context": contextlib.nullcontext}
         for wrap in ("wrap", "wrap_variant"):
             copied = Source(f"lambda t: t.copy_(unwrap({wrap}(t.clone())))")
@@ -275,11 +277,11 @@ class TensorSide(Side[TensorSubject]):
         devices = {k: v.device for k, v in state.items() if torch.is_tensor(v)}
         return [f"{k} on {d}" for k, d in devices.items() if d != homes.get(k, tensor.device)]
 
-    def compile(self, function: Callable[..., Any], backend: str, dynamic: bool) -> Any:
+    def compile(self, function: Callable[..., Any], **options: Any) -> Any:
         if self.is_plain:
             return function
         torch.compiler.reset()
-        return torch.compile(function, backend=backend, dynamic=dynamic)
+        return torch.compile(function, **options)
 
     def pretend(self, tensor: Tensor, device: str) -> Tensor:
         """A subject without data, moved to a device that may be absent."""

@@ -16,6 +16,7 @@ from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
+    combination_law,
     giving_one_tensor,
     has_data,
     tensor_law,
@@ -93,8 +94,10 @@ def _batched(
         ops = tuple(call.op for call in calls)
         return replace(make(together, tuple(dict.fromkeys(wrap))), op=None, ops=ops)
 
-    detach = _smooth(build("torch.detach(input=x)", cases.shape, cases.dtype))
-    trivial = replace(make(detach, ("x",)), cause="the compiler")
+    clone = _smooth(build("torch.clone(input=x)", cases.shape, cases.dtype))
+    trivial = replace(
+        make(clone, ("x",)), cause="the compiler", simpler=[eager(clone, ("x",))].copy
+    )
     batches: dict[Any, Batch] = {}
     for call in calls:
         wrap = cases.as_weight(call)
@@ -130,7 +133,7 @@ def compiled_forward(
     backend: str,
     dynamic: bool,
 ) -> Yields:
-    yield subject.compile(call, backend, dynamic)(*operands)
+    yield subject.compile(call, backend=backend, dynamic=dynamic)(*operands)
     yield written
 
 
@@ -139,7 +142,7 @@ def compiled_backward(
 ) -> Yields:
     for leaf in leaves:
         leaf.requires_grad_()
-    result = subject.compile(call, backend, False)(*operands)
+    result = subject.compile(call, backend=backend)(*operands)
     yield result
     backward(result)
     yield [leaf.grad for leaf in leaves]
@@ -153,19 +156,19 @@ def _forward(cases: CaseBuilder, lines: list[str], dynamic: bool) -> Iterator[Ca
         yield from _batched(cases, calls, make, cases.alone)
 
 
-@tensor_law("compile.static", **_OPTIONS)
+@combination_law("compile.static", **_OPTIONS)
 def static(cases: CaseBuilder) -> Iterator[Case]:
     """Under ``torch.compile``, each op gives its eager result and makes its writes."""
     return _forward(cases, cases.everything, dynamic=False)
 
 
-@tensor_law("compile.dynamic", **_OPTIONS)
+@combination_law("compile.dynamic", **_OPTIONS)
 def dynamic(cases: CaseBuilder) -> Iterator[Case]:
     """Under ``torch.compile(dynamic=True)``, where sizes are symbols, each op is right too."""
     return _forward(cases, cases.pure, dynamic=True)
 
 
-@tensor_law("compile.backward", promise="gradients", **_OPTIONS)
+@combination_law("compile.backward", promise="gradients", **_OPTIONS)
 def gradients(cases: CaseBuilder) -> Iterator[Case]:
     """Under ``torch.compile``, each op gives the right gradients."""
     found = filter(None, map(giving_one_tensor, _one_call_of_each_op(cases, cases.pure)))
@@ -185,12 +188,14 @@ def gradients(cases: CaseBuilder) -> Iterator[Case]:
 
 def reused(subject: TensorSide, call: Op, x: Tensor, other: Tensor, backend: str) -> Yields:
     other = subject.wrap_variant(other)
-    function = subject.compile(call, backend, False)
+    function = subject.compile(call, backend=backend)
     yield function(x)
     yield function(other)
 
 
-@tensor_law("compile.reuse", **{**_OPTIONS, "when": lambda s: has_data(s) and bool(s.variants)})
+@combination_law(
+    "compile.reuse", **{**_OPTIONS, "when": lambda s: has_data(s) and bool(s.variants)}
+)
 def reuse(cases: CaseBuilder) -> Iterator[Case]:
     """A function compiled for one configuration gives another configuration its own result."""
     calls = list(_one_call_of_each_op(cases, cases.pure))
@@ -222,7 +227,7 @@ def exported(subject: TensorSide, call: Op, operands: list[Tensor]) -> Yields:
     yield module(*others)
 
 
-@tensor_law("compile.export", **_OPTIONS)
+@combination_law("compile.export", **_OPTIONS)
 def export(cases: CaseBuilder) -> Iterator[Case]:
     """A module with the subject as its weight gives the same results after ``torch.export``."""
     # torch cannot export `.data` of a plain tensor either.
@@ -245,7 +250,7 @@ def compiled_twice(subject: TensorSide, call: Op, x: Tensor, y: Tensor) -> Yield
     """A function compiled with ``aot_eager`` gives its eager result for each tensor in turn."""
     before = subject.saved_state(x)
     yield call(x)
-    function = subject.compile(call, "aot_eager", False)
+    function = subject.compile(call, backend="aot_eager")
     yield function(x)
     yield function(y)
     yield Same(subject.state(x), before)

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, has_data, tensor_law
+from tensorlaws._kinds.tensor.builder import (
+    CaseBuilder,
+    Op,
+    Yields,
+    combination_law,
+    has_data,
+    tensor_law,
+)
 from tensorlaws._kinds.tensor.calls import INDICES, Call
 from tensorlaws._kinds.tensor.laws.dispatch import calls_with_out
 from tensorlaws._kinds.tensor.operands import SIZES, VALUES, Operand, in_each_layout
@@ -47,7 +54,7 @@ def computed_values(cases: CaseBuilder) -> Iterator[Case]:
                         yield cases.varied(other, call, wrap, promises=promises)
 
 
-@tensor_law("dispatch.sizes")
+@combination_law("dispatch.sizes")
 def sizes(cases: CaseBuilder) -> Iterator[Case]:
     """An op gives the right result for empty, 0-d and large tensors, and for sizes of one."""
     for described, near in SIZES.items():
@@ -63,7 +70,7 @@ def sizes(cases: CaseBuilder) -> Iterator[Case]:
                     yield cases.varied(call, usual or call, wrap)
 
 
-@tensor_law("dispatch.special_values", lanes=WITH_DATA, when=has_data)
+@combination_law("dispatch.special_values", lanes=WITH_DATA, when=has_data)
 def special_values(cases: CaseBuilder) -> Iterator[Case]:
     """An op gives the right result for NaN, infinities, signed zeros and the dtype's extremes."""
     calls = list(cases.each(cases.everything))
@@ -84,7 +91,7 @@ def into_own_operand(call: Op, x: Tensor) -> Yields:
     yield x
 
 
-@tensor_law("dispatch.shared_operands")
+@combination_law("dispatch.shared_operands")
 def shared_operands(cases: CaseBuilder) -> Iterator[Case]:
     """An op is right when one tensor is two of its operands, or an operand and ``out``."""
     for call in cases.each(cases.everything):

@@ -7,7 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tensorlaws._core.case import Case
-from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data, tensor_law
+from tensorlaws._kinds.tensor.builder import (
+    CaseBuilder,
+    Yields,
+    combination_law,
+    has_data,
+)
 from tensorlaws._kinds.tensor.calls import build
 from tensorlaws._kinds.tensor.laws.autograd import backward, gradient_case
 from tensorlaws._kinds.tensor.side import TensorSide
@@ -45,7 +50,7 @@ def _frozen_and_trained(cases: CaseBuilder) -> list[Case]:
     return found
 
 
-@tensor_law("distributed.ddp", _frozen_and_trained, **_OPTIONS)
+@combination_law("distributed.ddp", _frozen_and_trained, **_OPTIONS)
 def ddp(subject: TensorSide, x: Tensor, a: Tensor, b: Tensor, trained: bool) -> Yields:
     """Under DistributedDataParallel, a layer gives one process's output and gradients."""
     layer = Layer(x, b, trained)
@@ -61,7 +66,7 @@ def whole(tensor: Any) -> Any:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-@tensor_law("distributed.fsdp2", _frozen_and_trained, **_OPTIONS)
+@combination_law("distributed.fsdp2", _frozen_and_trained, **_OPTIONS)
 def fsdp2(subject: TensorSide, x: Tensor, a: Tensor, b: Tensor, trained: bool) -> Yields:
     """Sharded by FSDP2, a layer gives one process's output and gradients, on each pass."""
     layer = Layer(x, b, trained)
@@ -86,7 +91,7 @@ def _placements(cases: CaseBuilder) -> list[Case]:
     return found
 
 
-@tensor_law("distributed.dtensor", _placements, **_OPTIONS)
+@combination_law("distributed.dtensor", _placements, **_OPTIONS)
 def dtensor(subject: TensorSide, x: Tensor, a: Tensor, sharded: bool) -> Yields:
     """As the local part of a DTensor, the subject keeps its values and computes rightly."""
     if not subject.is_plain:

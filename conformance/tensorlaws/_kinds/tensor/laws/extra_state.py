@@ -17,6 +17,7 @@ from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
+    combination_law,
     giving_one_tensor,
     nothing_fits,
     tensor_law,
@@ -26,7 +27,7 @@ from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.subject import TensorSubject
 
 _OWN_FAULT = Rules(inheritable=False)  # no control has state
-_CASTS = ["x.half()", "x.float()", "x.double()", "x.bfloat16()", "x.cpu()", "x.to(torch.float64)"]
+_CASTS = ["x.float()", "x.double()", "x.bfloat16()", "x.cpu()"]
 
 
 def _has_state(subject: TensorSubject) -> bool:
@@ -109,7 +110,7 @@ def write_to_variant(subject: TensorSide, call: Op, x: Tensor) -> Yields:
     yield x
 
 
-@tensor_law("dispatch.variants", when=lambda subject: bool(subject.variants))
+@combination_law("dispatch.variants", when=lambda subject: bool(subject.variants))
 def variants(cases: CaseBuilder) -> Iterator[Case]:
     """Ops are right for each of the other configurations, alone and mixed with the first."""
     numbers = range(len(cases.subject.variants))

@@ -14,6 +14,7 @@ from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
+    combination_law,
     giving_one_tensor,
     has_data,
     has_no_data,
@@ -156,7 +157,7 @@ def conjugated_operand(call: Op, z: Tensor) -> Yields:
     yield call(conjugated)
 
 
-@tensor_law("layout.conj_and_neg_bits")
+@combination_law("layout.conj_and_neg_bits")
 def conj_and_neg_bits(cases: CaseBuilder) -> Iterator[Case]:
     """Lazy conjugation and negation are reported, and count in what is computed from them."""
     z, cause = Operand(cases.shape, torch.complex64), "conj and neg bits"

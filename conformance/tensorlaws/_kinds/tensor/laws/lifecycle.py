@@ -277,7 +277,8 @@ def holding(weight: Tensor) -> nn.Module:
 
 
 def loaded(subject: TensorSide, load: Op, x: Tensor, y: Tensor, as_buffer: bool) -> Yields:
-    target, source = (holding(t) if as_buffer else subject.linear(t) for t in (x, y))
+    target = holding(x) if as_buffer else subject.linear(x)
+    source = holding(y) if as_buffer else subject.linear(y)
     before = subject.saved_state(source.weight)  # type: ignore[arg-type]
     target = load(target, source, type(x))
     yield target.weight
@@ -291,8 +292,13 @@ def loaded_layer_computes(subject: TensorSide, load: Op, x: Tensor, y: Tensor, a
     yield target(a)
 
 
-def by_copy(target: nn.Module, source: nn.Module, kind: type) -> nn.Module:
-    target.load_state_dict(source.state_dict())
+def by_copy(target: Any, source: Any, kind: type) -> nn.Module:
+    try:
+        target.load_state_dict(source.state_dict())
+    except RuntimeError:
+        with torch.no_grad():  # if this is what failed, torch has hidden the subject's own error
+            target.weight.copy_(source.weight)
+        raise
     return target
 
 

@@ -9,7 +9,12 @@ from torch import Tensor, nn
 
 from tensorlaws._core.case import Case, Group
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data, tensor_law
+from tensorlaws._kinds.tensor.builder import (
+    CaseBuilder,
+    Yields,
+    combination_law,
+    has_data,
+)
 from tensorlaws._kinds.tensor.calls import build
 from tensorlaws._kinds.tensor.laws.autograd import gradient_case
 from tensorlaws._kinds.tensor.laws.lifecycle import reload, state_dict
@@ -85,7 +90,7 @@ def _is_precise(subject: TensorSubject) -> bool:
     return has_data(subject) and not {"linear", "*"} & subject.tolerance.keys()
 
 
-@tensor_law("models.transformer", packed=True, lanes=WITH_DATA, when=_is_precise)
+@combination_law("models.transformer", packed=True, lanes=WITH_DATA, when=_is_precise)
 def transformer(cases: CaseBuilder) -> Iterator[Case]:
     """With the subject as its weights, a small transformer generates, trains, saves and loads."""
     if len(cases.shape) != 2 or min(cases.shape) < 2 or cases.dtype != torch.float32:

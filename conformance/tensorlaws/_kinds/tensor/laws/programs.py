@@ -11,10 +11,10 @@ from tensorlaws._core.case import Case, Fragment
 from tensorlaws._kinds.tensor import catalog
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
+    combination_law,
     giving_one_tensor,
     nothing_fits,
     plain_result,
-    tensor_law,
 )
 from tensorlaws._kinds.tensor.calls import Call, build, op_of
 from tensorlaws._kinds.tensor.operands import Operand, in_each_layout
@@ -138,7 +138,7 @@ def _common(cases: CaseBuilder) -> list[str]:
     return [*catalog.COMMON, *cases.subject.calls, *own]
 
 
-@tensor_law("programs.op_then_op")
+@combination_law("programs.op_then_op")
 def op_then_op(cases: CaseBuilder) -> Iterator[Case]:
     """The result of one op is a sound operand for the next."""
     common = [*_common(cases), *catalog.COMMON_WRITES]
@@ -150,7 +150,7 @@ def op_then_op(cases: CaseBuilder) -> Iterator[Case]:
     return _pairs(cases, pairs + _sample(cases, cases.everything, cases.everything, 200), True)
 
 
-@tensor_law("programs.op_twice")
+@combination_law("programs.op_twice")
 def op_twice(cases: CaseBuilder) -> Iterator[Case]:
     """A second call of an op on one tensor, with other arguments, owes nothing to the first."""
     pairs = []
@@ -168,13 +168,13 @@ def op_twice(cases: CaseBuilder) -> Iterator[Case]:
                 yield _case(cases, sequence, call.op, wrap_all=write == catalog.COMMON_WRITES[2])
 
 
-@tensor_law("programs.view_then_write", promise="aliasing")
+@combination_law("programs.view_then_write", promise="aliasing")
 def view_then_write(cases: CaseBuilder) -> Iterator[Case]:
     """Any write through any view changes exactly the elements that the view covers."""
     return _pairs(cases, _sample(cases, catalog.VIEWS, cases.writes, 300), on_result=True)
 
 
-@tensor_law("programs.sequences")
+@combination_law("programs.sequences")
 def sequences(cases: CaseBuilder) -> Iterator[Case]:
     """A drawn sequence of up to six views, writes and computations gives the right results."""
     waives = cases.subject.waives

@@ -16,6 +16,7 @@ from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
+    combination_law,
     giving_one_tensor,
     has_data,
     tensor_law,
@@ -101,7 +102,7 @@ def autocast(subject: TensorSide, call: Op, written: list[Tensor]) -> Yields:
     yield written
 
 
-@tensor_law(
+@combination_law(
     "autograd.autocast",
     differentiable_calls("autocast"),
     promise="gradients",
@@ -125,7 +126,7 @@ def _checkpointed(cases: CaseBuilder) -> Iterator[Case]:
             yield replace(case, inputs={**case.inputs, "reentrant": reentrant})
 
 
-@tensor_law("autograd.checkpoint", _checkpointed, promise="gradients")
+@combination_law("autograd.checkpoint", _checkpointed, promise="gradients")
 def checkpointing(
     call: Op, operands: list[Tensor], leaves: list[Tensor], reentrant: bool
 ) -> Yields:
@@ -153,7 +154,7 @@ def _transformed(cause: str) -> Cases:
     return build
 
 
-@tensor_law("autograd.forward_mode", _transformed("forward-mode AD"), promise="gradients")
+@combination_law("autograd.forward_mode", _transformed("forward-mode AD"), promise="gradients")
 def forward_mode(call: Op, t: Tensor, tangent: Tensor) -> Yields:
     """Forward-mode AD gives the right tangent, through the subject and past it."""
     with forward_ad.dual_level():
@@ -161,13 +162,13 @@ def forward_mode(call: Op, t: Tensor, tangent: Tensor) -> Yields:
         yield tuple(forward_ad.unpack_dual(call(dual)))
 
 
-@tensor_law("transforms.vmap", _transformed("vmap"))
+@combination_law("transforms.vmap", _transformed("vmap"))
 def vmap(call: Op, t: Tensor) -> Yields:
     """``torch.func.vmap`` gives the right results, over the subject and with it held fixed."""
     yield torch.func.vmap(call)(t.expand(2, *t.shape))
 
 
-@tensor_law("transforms.vjp", _transformed("vjp"), promise="gradients")
+@combination_law("transforms.vjp", _transformed("vjp"), promise="gradients")
 def vjp(call: Op, t: Tensor) -> Yields:
     """``torch.func.vjp``, on which ``grad`` and ``jacrev`` stand, gives the right gradients."""
     result, pull_back = torch.func.vjp(call, t)[:2]
@@ -175,7 +176,7 @@ def vjp(call: Op, t: Tensor) -> Yields:
     yield pull_back(result)
 
 
-@tensor_law("transforms.jvp", _transformed("jvp"), promise="gradients")
+@combination_law("transforms.jvp", _transformed("jvp"), promise="gradients")
 def jvp(call: Op, t: Tensor, tangent: Tensor) -> Yields:
     """``torch.func.jvp``, on which ``jacfwd`` stands, gives the right tangents."""
     yield torch.func.jvp(call, (t,), (tangent,))
@@ -187,7 +188,9 @@ def _in_other_thread(cases: CaseBuilder) -> Iterator[Case]:
         yield cases.case(call, cases.as_weight(call), inputs=inputs, cause="another thread")
 
 
-@tensor_law("dispatch.threads", _in_other_thread, when=lambda subject: not subject._has_context)
+@combination_law(
+    "dispatch.threads", _in_other_thread, when=lambda subject: not subject._has_context
+)
 def threads(call: Op, written: list[Tensor]) -> Yields:
     """An op works in another thread than the one that made the tensor."""
     with ThreadPoolExecutor(1) as thread:
@@ -202,7 +205,7 @@ def _under_modes(cases: CaseBuilder) -> Iterator[Case]:
             yield cases.case(call, cases.as_weight(call), inputs=inputs, cause=mode.__name__)
 
 
-@tensor_law("dispatch.modes", _under_modes)
+@combination_law("dispatch.modes", _under_modes)
 def modes(call: Op, written: list[Tensor], mode: Any) -> Yields:
     """An op works under someone else's dispatch mode or function mode, such as a profiler's."""
     with mode():

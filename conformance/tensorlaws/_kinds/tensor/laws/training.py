@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from tensorlaws._core.case import Case, Group
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._kinds.tensor import catalog
-from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, has_data, tensor_law
+from tensorlaws._kinds.tensor.builder import (
+    CaseBuilder,
+    Op,
+    Yields,
+    combination_law,
+    has_data,
+)
 from tensorlaws._kinds.tensor.calls import build
 from tensorlaws._kinds.tensor.laws.dispatch import calls_with_out
 from tensorlaws._kinds.tensor.side import TensorSide
@@ -35,7 +41,7 @@ _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adag
 _TRAINS: dict[str, Any] = {"promise": "gradients", "lanes": WITH_DATA, "when": has_data}
 
 
-@tensor_law("training.foreach")
+@combination_law("training.foreach")
 def foreach(cases: CaseBuilder) -> Iterator[Case]:
     """The foreach ops treat each tensor of a list rightly, with all their scalar arguments."""
     for call in cases.each(catalog.FOREACH):
@@ -63,7 +69,7 @@ def _steps(cases: CaseBuilder) -> Iterator[Case]:
             )
 
 
-@tensor_law("training.optimizers", _steps, **_TRAINS)
+@combination_law("training.optimizers", _steps, **_TRAINS)
 def optimizers(
     subject: TensorSide,
     x: Tensor,
@@ -100,7 +106,7 @@ def clip_value(x: Tensor, y: Tensor, foreach: bool) -> Yields:
     yield weight.grad
 
 
-@tensor_law("training.clipping", **_TRAINS)
+@combination_law("training.clipping", **_TRAINS)
 def clipping(cases: CaseBuilder) -> Iterator[Case]:
     """Gradients that are of the subject's class are clipped rightly, by norm and by value."""
     for program, foreach in itertools.product((clip_norm, clip_value), (False, True)):
@@ -121,7 +127,7 @@ def _every_write(cases: CaseBuilder) -> Iterator[Case]:
                 yield cases.case(call, wrap, inputs=inputs, cause=cause)
 
 
-@tensor_law("training.version_counter", _every_write, promise="in-place")
+@combination_law("training.version_counter", _every_write, promise="in-place")
 def version_counter(call: Op, written: list[Tensor]) -> Yields:
     """Every kind of write is counted, so that a backward pass through the old values raises."""
     before = version_of(written[0])

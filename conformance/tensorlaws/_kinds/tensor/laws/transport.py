@@ -15,7 +15,12 @@ from torch.utils.data import DataLoader, default_collate
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Same
 from tensorlaws._core.lane import ACCELERATORS
-from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data, tensor_law
+from tensorlaws._kinds.tensor.builder import (
+    CaseBuilder,
+    Yields,
+    combination_law,
+    has_data,
+)
 from tensorlaws._kinds.tensor.calls import build
 from tensorlaws._kinds.tensor.laws.lifecycle import pickled
 from tensorlaws._kinds.tensor.operands import Operand, in_each_layout
@@ -57,7 +62,7 @@ def collated(x: Tensor, y: Tensor) -> Yields:
     yield default_collate([{"sample": x}, {"sample": y}])["sample"]
 
 
-@tensor_law("transport.data_loader", **_ON_HOST)
+@combination_law("transport.data_loader", **_ON_HOST)
 def data_loader(cases: CaseBuilder) -> Iterator[Case]:
     """A tensor from a DataLoader's worker has its dtype, values and state, and can be collated."""
     simpler = list(pickled(cases)).copy
@@ -76,7 +81,7 @@ def data_loader(cases: CaseBuilder) -> Iterator[Case]:
     )
 
 
-@tensor_law("transport.shared_memory", lambda cases: [cases.of_x(None)], **_ON_HOST)
+@combination_law("transport.shared_memory", lambda cases: [cases.of_x(None)], **_ON_HOST)
 def shared_memory(subject: TensorSide, x: Tensor) -> Yields:
     """After ``share_memory_`` a tensor is shared, and has its values and its state."""
     before = subject.saved_state(x)
@@ -90,7 +95,7 @@ def _on_host(cases: CaseBuilder) -> list[Case]:
     return [cases.of_x(None, inputs={"x": replace(cases.x, on_host=True)})]
 
 
-@tensor_law("transport.pinned_memory", _on_host, lanes=ACCELERATORS, when=has_data)
+@combination_law("transport.pinned_memory", _on_host, lanes=ACCELERATORS, when=has_data)
 def pinned_memory(subject: TensorSide, x: Tensor) -> Yields:
     """``pin_memory`` gives a pinned tensor with the values and the state, ready to upload."""
     before = subject.saved_state(x)
@@ -101,14 +106,14 @@ def pinned_memory(subject: TensorSide, x: Tensor) -> Yields:
     yield y.to(subject.device, non_blocking=True)
 
 
-@tensor_law("transport.numpy", _forms, **_ON_HOST)
+@combination_law("transport.numpy", _forms, **_ON_HOST)
 def to_numpy(x: Tensor) -> Yields:
     """``numpy()`` and ``np.asarray`` give the values, and never the codes that stand for them."""
     yield x.numpy()
     yield np.asarray(x)
 
 
-@tensor_law("transport.dlpack", lambda cases: [cases.of_x(None)], **_ON_HOST)
+@combination_law("transport.dlpack", lambda cases: [cases.of_x(None)], **_ON_HOST)
 def dlpack(x: Tensor) -> Yields:
     """What another library gets through DLPack holds the values."""
     y = torch.from_dlpack(x)
@@ -116,7 +121,7 @@ def dlpack(x: Tensor) -> Yields:
     yield y
 
 
-@tensor_law("transport.safetensors", lambda cases: [cases.of_x(None)], **_ON_HOST)
+@combination_law("transport.safetensors", lambda cases: [cases.of_x(None)], **_ON_HOST)
 def safetensors(x: Tensor) -> Yields:
     """A safetensors file holds the values, as it has no room for a class."""
     from safetensors.torch import load, save
@@ -131,13 +136,20 @@ def _pair(cases: CaseBuilder) -> list[Case]:
     return [cases.of_x(None, inputs={"y": cases.x}, **options)]
 
 
-@tensor_law("transport.distributed_checkpoint", _pair, **_ON_HOST)
-def distributed_checkpoint(subject: TensorSide, x: Tensor, y: Tensor) -> Yields:
+@combination_law("transport.distributed_checkpoint", _pair, **_ON_HOST)
+def distributed_checkpoint(x: Tensor, y: Tensor) -> Yields:
     """What ``torch.distributed.checkpoint`` saves of one tensor, it loads into another."""
-    from torch.distributed.checkpoint import load, save
+    yield through_checkpoint(y, into=x)
 
-    target = {"weight": x}
-    with tempfile.TemporaryDirectory() as folder:
-        save({"weight": y}, checkpoint_id=folder, no_dist=True)
-        load(target, checkpoint_id=folder, no_dist=True)
-    yield target["weight"]
+
+def through_checkpoint(saved: Tensor, into: Tensor) -> Tensor:
+    from torch.distributed import checkpoint
+
+    target = {"weight": into}
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint.save({"weight": saved}, checkpoint_id=folder, no_dist=True)
+            checkpoint.load(target, checkpoint_id=folder, no_dist=True)
+    except checkpoint.CheckpointException as failure:  # it holds each rank's own error
+        raise failure.failures[0][0] from None
+    return target["weight"]

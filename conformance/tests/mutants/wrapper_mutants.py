@@ -1,0 +1,202 @@
+"""Wrapper subclasses that are right but for one fault, which shows only beside another feature."""
+
+import torch
+from torch import Tensor
+
+from mutation import Mutant, listed
+from tensorlaws import TensorSubject
+from tensorlaws._kinds.tensor.controls import Wrapper
+
+aten = torch.ops.aten
+FOUND = []
+
+
+def mutant(law, op=None, lane="cpu", verdict="wrong", **options):
+    def decorate(kind):
+        subject = TensorSubject(name=kind.__name__, wrap=kind, unwrap=lambda t: t.held, **options)
+        FOUND.append(Mutant(law, subject, op, lane, verdict))
+        return kind
+
+    return decorate
+
+
+class Faulty(Wrapper):
+    """Negates the result of ``op`` whenever ``is_due`` says so."""
+
+    op = aten.tanh.default
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is cls.op and cls.is_due(*args):
+            return cls(-result.held)
+        return result
+
+
+def is_traced(x, *_):
+    return type(x.held) is not Tensor
+
+
+@mutant("compile.static", "tanh")
+class WrongWhenTraced(Faulty):
+    is_due = staticmethod(is_traced)
+
+
+@mutant("compile.backward", "tanh")
+class WrongGradientWhenTraced(Faulty):
+    op = aten.tanh_backward.default
+    is_due = staticmethod(lambda grad, result: is_traced(result))
+
+
+@mutant("compile.dynamic", "tanh", verdict="crash")
+class NeedsRealSizes(Wrapper):
+    @classmethod
+    def __tensor_unflatten__(cls, inner, context, size, stride):
+        assert all(type(n) is int for n in size)
+        return cls(inner["held"])
+
+
+@mutant("compile.export", "tanh", verdict="crash")
+class ReadsItsValuesWhenTraced(Wrapper):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is aten.tanh.default and args[0].held.isnan().any():
+            raise ValueError("tanh of NaN")
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@mutant("autograd.checkpoint", "tanh")
+class WrongWhenComputedAgain(Faulty):
+    is_due = staticmethod(lambda x: torch._C._current_graph_task_id() != -1)
+
+
+@mutant("transforms.vmap", "tanh")
+class WrongWithABatchDimension(Faulty):
+    is_due = staticmethod(lambda x: x.ndim > 2 and x.stride(0) == 0)
+
+
+@mutant("transforms.vjp", "tanh")
+class WrongInPullBack(Faulty):
+    op = aten.tanh_backward.default
+    is_due = staticmethod(lambda *_: torch.is_grad_enabled())
+
+
+@mutant("transforms.jvp", "tanh")
+class WrongInPushForward(Faulty):
+    op = aten.tanh_backward.default
+    is_due = staticmethod(lambda *_: torch._C._current_graph_task_id() == -1)
+
+
+@mutant("training.version_counter", "_foreach_add_")
+class CountsNoForeachWrite(Wrapper):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is aten._foreach_add_.Scalar:
+            return func([getattr(t, "held", t) for t in args[0]], *args[1:])
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def rebuild_as_float(kind, held):
+    rebuilt = Tensor._make_wrapper_subclass(kind, held.shape)
+    rebuilt.held = held
+    return rebuilt
+
+
+@mutant("transport.data_loader", "worker")
+class ArrivesAsFloat(Wrapper):
+    def __reduce_ex__(self, protocol):
+        return rebuild_as_float, (type(self), self.held)
+
+
+@mutant("transport.pinned_memory", lane="sim")
+class PinsNothing(Wrapper):
+    def pin_memory(self):
+        return self.clone()
+
+
+@mutant("distributed.ddp", "frozen")
+class LosesABroadcast(Wrapper):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is aten.copy_.default and torch.distributed.is_initialized():
+            args[0].held.zero_() if isinstance(args[0], cls) else None
+        return result
+
+
+@mutant("distributed.fsdp2", "frozen")
+class GathersNoScale(Wrapper):
+    def fsdp_pre_all_gather(self, mesh):
+        return (self.held / 4,), 4.0
+
+    def fsdp_post_all_gather(self, gathered, scale, dtype, *, out=None):
+        if out is None:
+            return type(self)(gathered[0]), gathered
+
+
+@mutant("distributed.dtensor", "replicated")
+class WrongAfterView(Faulty):
+    op = aten.view.default
+    is_due = staticmethod(lambda x, size: tuple(size) == x.shape)
+
+
+class Shifted(Tensor):
+    """Stands for ``held + shift``, where the shift is a constant of its configuration."""
+
+    @staticmethod
+    def __new__(cls, held, shift=1.0):
+        return Tensor._make_wrapper_subclass(cls, held.shape, dtype=held.dtype, device=held.device)
+
+    def __init__(self, held, shift=1.0):
+        self.held, self.shift = held, shift
+
+    def __repr__(self):
+        return f"Shifted({self.shift})"
+
+    def __tensor_flatten__(self):
+        return ["held"], self.shift
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner, shift, size, stride):
+        return cls(inner["held"], shift)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is aten.detach.default:
+            return cls(args[0].held, args[0].shift)
+        values = [t.held + cls.shift_of(t, args) if isinstance(t, cls) else t for t in args]
+        return func(*values, **(kwargs or {}))
+
+    @staticmethod
+    def shift_of(tensor, operands):
+        return tensor.shift
+
+
+class AssumesOneShift(Shifted):
+    @staticmethod
+    def shift_of(tensor, operands):
+        return next(t.shift for t in operands if isinstance(t, Shifted))
+
+
+class GuardsNoShift(Shifted):
+    @classmethod
+    def __metadata_guard__(cls, before, now):
+        return True
+
+
+def shifted(kind, law, op):
+    subject = TensorSubject(
+        name=kind.__name__,
+        wrap=lambda t: kind(t - 1, 1.0),
+        unwrap=lambda t: t.held + t.shift,
+        accepts=lambda t: t.dtype == torch.float32,
+        variants=[lambda t: kind(t - 2, 2.0)],
+    )
+    return Mutant(law, subject, op)
+
+
+MUTANTS, SUBJECTS = listed(
+    *FOUND,
+    shifted(AssumesOneShift, "dispatch.variants", "add"),
+    shifted(GuardsNoShift, "compile.reuse", "tanh"),
+)
