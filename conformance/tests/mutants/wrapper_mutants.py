@@ -1,6 +1,7 @@
 """Wrapper subclasses that are right but for one fault, which shows only beside another feature."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mutation import Mutant, listed
@@ -65,8 +66,9 @@ class ReadsItsValuesWhenTraced(Wrapper):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-@mutant("autograd.checkpoint", "tanh")
+@mutant("autograd.checkpoint", "exp")
 class WrongWhenComputedAgain(Faulty):
+    op = aten.exp.default
     is_due = staticmethod(lambda x: torch._C._current_graph_task_id() != -1)
 
 
@@ -119,7 +121,7 @@ class LosesABroadcast(Wrapper):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if func is aten.copy_.default and torch.distributed.is_initialized():
+        if func is aten.copy_.default and dist.is_initialized():
             args[0].held.zero_() if isinstance(args[0], cls) else None
         return result
 
@@ -135,9 +137,9 @@ class GathersNoScale(Wrapper):
 
 
 @mutant("distributed.dtensor", "replicated")
-class WrongAfterView(Faulty):
-    op = aten.view.default
-    is_due = staticmethod(lambda x, size: tuple(size) == x.shape)
+class WrongOnTheSecondRank(Faulty):
+    op = aten.mm.default
+    is_due = staticmethod(lambda *_: dist.is_initialized() and dist.get_rank() == 1)
 
 
 class Shifted(Tensor):

@@ -1,0 +1,140 @@
+"""From a failure to its cause: one entry for a bug, the line to blame, and a script to mend by."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tensorlaws import _cli
+
+LIBRARY = Path(__file__).with_name("scratch").joinpath("int8lib.py").read_text()
+ADAPTER = """\
+from int8lib import Q
+from tensorlaws import TensorSubject
+
+q = TensorSubject(
+    name={name!r},
+    wrap=Q.from_float,
+    unwrap=lambda q: q.dequantize(),
+    accepts=lambda t: t.ndim == 2 and t.is_floating_point() and t.numel() > 0,
+    state=lambda q: {{"scale": q.scale}},
+    waives={{"strides": "it is stored densely"}},
+)
+"""
+BUGS = {
+    "scale": ("    target.scale.copy_(source.scale)\n", ""),
+    "zeroes": ("target.codes.copy_(source.codes)", "target.codes.zero_()"),
+    "plain source": ("not isinstance(source, Q) or ", ""),
+    "slice": ("if q.scale.shape[dim] > 1 else", "if False else"),
+    "alpha": ("op(*map(values, args), **kwargs)", "op(*map(values, args))"),
+    "cast": ("q.scale.to(device, dtype, copy=True)", "q.scale.to(device, copy=True)"),
+    "exit": (
+        "    return op(*map(values",
+        "    __import__('os')._exit(0)\n    return op(*map(values",
+    ),
+    "encoding": (
+        "    return op(*map(values",
+        "    {}['encoding: nf4\\n']\n    return op(*map(values",
+    ),
+    "exp": ("aten.addmm.default)", "aten.addmm.default, aten.exp.default)"),  # no bug: a new op
+}
+SOME_LAWS = ["dispatch.own_shapes", "lifecycle.state_dict", "lifecycle.to_dtype", "*.op_twice"]
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Plant bugs, run the command, and give its status and the simplest result of each cause."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+    def check(*bugs, laws=SOME_LAWS, options=(), name="q"):
+        plant(*bugs)
+        Path("subjects.py").write_text(ADAPTER.format(name=name))
+        chosen = [word for law in laws for word in ("--law", law)]
+        status = _cli.main(["check", "subjects.py", "--json", "report.json", *chosen, *options])
+        failing = [r for r in json.loads(Path("report.json").read_text())["results"] if r["fails"]]
+        failing.sort(key=lambda result: -result["complexity"])
+        return status, list({result["cause"]: result for result in failing}.values())
+
+    return check
+
+
+def plant(*bugs):
+    text = LIBRARY
+    for old, new in map(BUGS.get, bugs):
+        assert old in text
+        text = text.replace(old, new)
+    Path("int8lib.py").write_text(text)
+
+
+def blamed_function(result):
+    file, _, line = result["blame"].rpartition(":")
+    before = Path(file).read_text().splitlines()[: int(line)]
+    return next(text for text in reversed(before) if text.startswith("def ")).split("(")[0][4:]
+
+
+def status_of(result):
+    return subprocess.run([sys.executable, result["repro"]], capture_output=True).returncode
+
+
+def test_unrelated_bugs_give_one_entry_each_at_their_handlers(check):
+    status, heads = check("scale", "slice", "alpha", "cast")
+    assert status == 1
+    assert sorted(map(blamed_function, heads)) == ["cast", "copy", "cut", "product"]
+    [sliced] = [head for head in heads if blamed_function(head) == "cut"]
+    assert "returned, then unwrap raised RuntimeError" in sliced["message"]
+    for head in heads:
+        code = [line for line in head["script"].splitlines() if line and line[0] != "#"]
+        assert not any(word in line for line in code for word in ("tensorlaws", "subjects", "/"))
+    assert max(len(head["script"].splitlines()) for head in heads) < 50
+
+
+def test_the_sound_library_conforms(check):
+    assert check() == (0, [])
+
+
+def test_a_script_fails_until_the_bug_is_mended(check):
+    _, [head] = check("scale", laws=["dispatch.in_place"], options=["--op", "copy"])
+    assert status_of(head) == 1
+    plant()
+    assert status_of(head) == 0
+
+
+def test_a_crash_in_a_shared_op_is_headed_by_that_op(check):
+    _, [head] = check("plain source", laws=["dispatch.in_place", "programs.view_then_write"])
+    assert (head["op"], head["verdict"], blamed_function(head)) == ("copy", "crash", "copy")
+
+
+def test_the_script_for_a_silent_exit_fails(check):
+    _, [head] = check("exit", laws=["dispatch.own_shapes"], options=["--op", "mm"])
+    assert "killed the process (exit status 0)" in head["message"]
+    assert "tensorlaws" not in head["script"].partition("import")[2]
+    assert status_of(head) == 1
+
+
+def test_names_and_messages_stay_text_in_a_script(check):
+    name = "coding: nf4\nraise SystemExit(0)"
+    _, [head] = check("encoding", laws=["dispatch.own_shapes"], options=["--op", "mm"], name=name)
+    ended = subprocess.run([sys.executable, head["repro"]], capture_output=True, text=True)
+    assert ended.stderr.splitlines()[-1] == "KeyError: 'encoding: nf4\\n'"
+
+
+def test_a_baseline_sees_a_second_bug_in_an_op_that_already_fails(check):
+    options = {"laws": ["dispatch.shared_operands"], "options": ["--op", "copy"]}
+    options["laws"] += ["dispatch.in_place"]
+    check("scale", **options)
+    Path("report.json").rename("old.json")
+    options["options"] += ["--baseline", "old.json"]
+    assert check("scale", **options)[0] == 0
+    assert check("scale", "zeroes", **options)[0] == 1
+
+
+def test_a_correct_new_op_is_no_fault_and_mends_nothing(check):
+    laws = ["dispatch.own_shapes", "programs.sequences", "lifecycle.to_dtype"]
+    check("cast", laws=laws, options=["--save-baseline", "old.json"])
+    assert (
+        check("cast", "exp", laws=laws, options=["--baseline=old.json", "--strict-baseline"])[0]
+        == 0
+    )
