@@ -145,3 +145,31 @@ class ChunkTensor(SegmentTensor):
         if plain.device == self.device:
             return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
         return private.rebuild_on_device, (plain, self.dtype, str(self.device), self.requires_grad)
+
+
+def _written_in_python(name: str) -> Any:
+    inherited = getattr(Tensor, name)
+
+    @never_compile
+    def operator(self: Tensor, other: Any) -> Any:
+        return inherited(self, other)
+
+    return operator
+
+
+# On an object that it does not trace, torch.compile recurses forever at `x -= 1` if the method for
+# that is written in C.
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+):
+    setattr(ChunkTensor, f"__i{_name}__", _written_in_python(f"__i{_name}__"))
