@@ -67,9 +67,10 @@ def field(session: nox.Session) -> None:
 
 @nox.session
 def smollm2(session: nox.Session) -> None:
-    """Generate with SmolLM2-135M and train it, offloaded on sim."""
-    install(session, extra="transformers")
-    session.run("python", "examples/smollm2.py", *session.posargs)
+    """Generate with SmolLM2-135M and fine-tune it, offloaded on sim."""
+    install(session, "torchao==0.18.0", extra="transformers")
+    for example in ("smollm2.py", "smollm2_lora.py"):
+        session.run("python", f"examples/{example}", *session.posargs)
 
 
 @nox.session
