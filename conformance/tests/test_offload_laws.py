@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from mutants.offload_mutants import streaming
+from mutants.offload_mutants import MUTANTS, streaming
 from offload_control import on_device
 from tensorlaws import OffloadSubject
 from tensorlaws._core.case import Case
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.judge import judge
+from tensorlaws._core.judge import explain, judge
 from tensorlaws._core.lane import Lane, Shortage, open_lane
 from tensorlaws._core.law import all_laws
 from tensorlaws._core.profile import PROFILES
@@ -143,6 +143,26 @@ def test_an_engine_that_fails_everywhere_has_one_cause():
     assert {result.cause for result in results if result.fails} == {
         "inference of a stack of Linear"
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "ops", "cause"),
+    [
+        ("cuts_ties", ["tied*"], "tied weights"),
+        ("zeros_for_unused", ["unused", "frozen", "*_not_*"], "a weight that gets no gradient"),
+        ("NoFetchForTranspose", ["transpose", "view*", "*_of_view"], "the transpose of a weight"),
+        ("loses_init", ["init", "load_part", "stock_SGD", "clip_norm"], "a write to a weight"),
+    ],
+)
+def test_one_bug_has_one_cause_in_all_laws(name, ops, cause):
+    [subject] = [mutant.subject for mutant in MUTANTS if mutant.subject.name == name]
+    trial = Trial(subject, "", Engine, open_lane("cpu"), PROFILES["quick"], 0, ops)
+    laws = [law for law in all_laws().values() if law.applies(subject, "cpu")]
+    with torch.random.fork_rng():
+        judged = [(case, judge(trial, case)) for law in laws for case in law.cases(trial)]
+        causes = [explain(trial, case, failure).cause for case, failure in judged if failure]
+    assert len(causes) > 4
+    assert set(causes) == {cause}
 
 
 @pytest.mark.parametrize(

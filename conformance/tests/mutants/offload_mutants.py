@@ -25,7 +25,8 @@ def of_class(kind):
 
     def change(module):
         for p in module.parameters():
-            p.__class__ = kind
+            if type(p) is nn.Parameter:
+                p.__class__ = kind
 
     return engine(change, kind.__name__)
 
@@ -82,7 +83,8 @@ def views_outlive_chunks(module):
             return view
 
     for p in module.parameters():
-        p.__class__ = Lender
+        if type(p) is nn.Parameter:
+            p.__class__ = Lender
 
 
 def fetches_on_module_calls(module):
@@ -104,8 +106,12 @@ def fetches_on_module_calls(module):
 
 
 def cuts_ties(module):
+    seen = set()
     for layer in owners(module):
-        layer.weight = nn.Parameter(layer.weight.detach().clone())
+        for name, p in list(layer.named_parameters(recurse=False)):
+            if id(p) in seen:
+                setattr(layer, name, nn.Parameter(p.detach().clone()))
+            seen.add(id(p))
 
 
 def never_writes_back(module):

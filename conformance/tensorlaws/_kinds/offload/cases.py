@@ -1,21 +1,21 @@
 """Scenarios, and the cases that each gives under several budgets and on several ranks."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
-from torch import nn
-
 from tensorlaws._core.case import Case, Program, Rules
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._core.law import law
-from tensorlaws._kinds.offload.helpers import gradients, layers, weights
-from tensorlaws._kinds.offload.models import BUDGET, ROOMY, Layer, Net, linear
-from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._kinds.offload.basics import BASICS
+from tensorlaws._kinds.offload.catalog import Expression
+from tensorlaws._kinds.offload.models import BUDGET, ROOMY
+from tensorlaws._kinds.offload.side import Engine, EngineTrial
 from tensorlaws._kinds.offload.subject import OffloadSubject
+from tensorlaws._kinds.offload.survey import features_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 _USUAL = Rules()
@@ -40,26 +40,21 @@ class Scenario:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     needs: tuple[str, ...] = ()  # the promises that it relies on
     budget: int | None = None  # if only one suits it
-    builds_on: Sequence["Scenario"] = ()  # simpler ones, whose fault would show in this one too
+    builds_on: Sequence["Scenario"] = ()  # simpler ones, beside the basics
     rules: Rules = _USUAL
     lanes: Sequence[str] = WITH_DATA
-
-    @property
-    def name(self) -> str:
-        """Its op, told apart from those of other files."""
-        module = self.program.__module__
-        return self.op if module == __name__ else f"{module.rpartition('.')[2]}[{self.op}]"
+    cause: str | None = None  # by default, its file and op
 
     def case(self, ranks: int = 0, budget: int = BUDGET, **setting: Any) -> Case:
         budget = self.budget or budget
+        file = self.program.__module__.rpartition(".")[2]
+        cause = self.cause or f"{file}[{self.op}]"
 
         def simpler() -> Iterator[Case]:
-            basics = [_INFERENCE, _TRAINING] if "training" in self.needs else [_INFERENCE]
-            for each in (*basics, *self.builds_on):
-                if each is not self:
-                    yield each.case(ranks, ROOMY if budget == ROOMY else BUDGET)
+            for each in self._simpler(case):
+                yield each.case(ranks, ROOMY if budget == ROOMY else BUDGET)
 
-        return Case(
+        case = Case(
             self.inputs,
             op=f"{self.op}/{ranks}" if ranks else self.op,
             program=self.program,
@@ -67,9 +62,26 @@ class Scenario:
             rules=self.rules,
             ranks=ranks,
             promises=self.needs,
-            cause=f"{self.name} on ranks" if ranks else self.name,  # the same at every world size
+            cause=f"{cause} on ranks" if ranks else cause,  # the same at every world size
             simpler=simpler,
         )
+        return case
+
+    def _simpler(self, case: Case) -> Iterator["Scenario"]:
+        features = functools.cache(lambda: features_of(case))
+        for basic, each in _BASICS:
+            if each is self:  # a basic relies only on earlier ones
+                return
+            is_like = "training" in self.needs or "training" not in basic.needs
+            if is_like and (basic.feature is None or basic.feature in features()):
+                yield each
+        yield from self.builds_on
+
+
+_BASICS = [
+    (b, Scenario("basic", b.program, {"layer": Expression(b.layer)}, b.needs, cause=b.cause))
+    for b in BASICS
+]
 
 
 def scenario(*needs: str, **fields: Any) -> Callable[[F], F]:
@@ -106,39 +118,3 @@ def under_budgets(trial: EngineTrial, scenarios: Iterable[Scenario]) -> Iterator
 def on_each_size(trial: EngineTrial, scenarios: Sequence[Scenario]) -> Iterator[Case]:
     """One verdict for each scenario and world size, under an op such as ``tied/2``."""
     return (each.case(size) for size in trial.subject._several for each in scenarios)
-
-
-# An engine that fails one of these fails in many other cases, and that is one fault.
-
-
-def infers_twice(subject: Engine) -> Steps:
-    model = subject.manage(Net(linear()))
-    yield subject.infer(model), subject.infer(model)
-
-
-def writes(subject: Engine) -> Steps:
-    model = subject.manage(Net(linear()))
-    subject.infer(model)
-    with torch.no_grad():
-        layers(model)[0].weight.mul_(2)
-    yield subject.infer(model), subject.infer(model)
-
-
-def keeps_count(subject: Engine) -> Steps:
-    counter = Layer(lambda self, x: x + self.b.add_(0.25), b=nn.Buffer(torch.zeros(32)))
-    model = subject.manage(Net(counter))
-    yield subject.infer(model), subject.infer(model), subject.infer(model)
-
-
-def trains(subject: Engine) -> Steps:
-    model = subject.manage(Net(linear()))
-    subject.train(model, subject.optimizer_for(model, lr=0.1), steps=2)
-    yield gradients(model), weights(model), subject.infer(model)
-
-
-_INFERENCE = Scenario("inference of a stack of Linear", infers_twice)
-WRITE = Scenario("a write to a weight", writes, needs=("access",))
-WRITE_IN_FORWARD = Scenario("a write in a forward pass", keeps_count)
-_TRAINING = Scenario(
-    "training of a stack of Linear", trains, needs=("training",), builds_on=(WRITE,)
-)

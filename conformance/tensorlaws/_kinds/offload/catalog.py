@@ -213,16 +213,3 @@ LAYERS = {
         "b=nn.Buffer(torch.zeros(32)))"
     ),
 }
-
-# The layers that change their own weights or buffers as they run.
-WITH_RUNNING_STATE = (
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "InstanceNorm1d",
-    "spectral_norm",
-    "legacy_spectral_norm",
-    "Embedding_max_norm",
-    "writes_weight",
-    "writes_buffer",
-    "replaces_buffer",
-)

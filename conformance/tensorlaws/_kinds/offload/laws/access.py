@@ -10,8 +10,6 @@ from torch.nn.utils import prune
 from tensorlaws._core.case import Case
 from tensorlaws._core.findings import Unfit
 from tensorlaws._kinds.offload.cases import (
-    WRITE,
-    WRITE_IN_FORWARD,
     Scenario,
     offload_law,
     scenario,
@@ -88,7 +86,6 @@ def view_layout(subject: Engine) -> Steps:
         yield view
 
 
-@scenario(builds_on=[WRITE])
 def view_sees_write(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     p = layers(model)[0].weight.detach()
@@ -99,7 +96,6 @@ def view_sees_write(subject: Engine) -> Steps:
     yield column
 
 
-@scenario(builds_on=[WRITE])
 def write_through_view(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     rows = layers(model)[0].weight.detach()[1::2]
@@ -108,7 +104,6 @@ def write_through_view(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def copy_is_independent(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     p = layers(model)[0].weight.detach()
@@ -137,7 +132,6 @@ def python_values(subject: Engine) -> Steps:
     yield float(bias[3].detach()), bool(bias[3] > 0), torch.equal(bias, bias)
 
 
-@scenario(builds_on=[WRITE])
 def printing(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     bias = layers(model)[0].bias
@@ -146,7 +140,6 @@ def printing(subject: Engine) -> Steps:
     yield "0.375" in repr(bias), f"{bias[0]:.2f}"
 
 
-@scenario(builds_on=[WRITE])
 def init(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.infer(model)
@@ -155,14 +148,12 @@ def init(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def reset_parameters(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     layers(model)[0].reset_parameters()
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def write_setitem(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     p = layers(model)[0].weight
@@ -172,7 +163,6 @@ def write_setitem(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def write_out(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     with torch.no_grad():
@@ -180,7 +170,6 @@ def write_out(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def write_data(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.infer(model)
@@ -188,7 +177,6 @@ def write_data(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def assign_data(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.infer(model)
@@ -196,7 +184,6 @@ def assign_data(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def copy_between_parameters(subject: Engine) -> Steps:
     model = subject.manage(Net(linear(), stack(6), linear()))
     with torch.no_grad():
@@ -211,7 +198,6 @@ def replace_parameter(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def vector_of_parameters(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     vector = nn.utils.parameters_to_vector(layers(model).parameters())
@@ -219,7 +205,6 @@ def vector_of_parameters(subject: Engine) -> Steps:
     yield vector, subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def prune_later(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     prune.l1_unstructured(layers(model)[0], "weight", 0.5)
@@ -241,7 +226,7 @@ def move_to_same_device(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(budget=2 * BUDGET, builds_on=[WRITE])
+@scenario(budget=2 * BUDGET)
 def cast_model(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     model.double()
@@ -307,7 +292,7 @@ def write_before_backward(subject: Engine) -> None:
 
 
 # A move to another device gives plain torch new buffers too.
-@scenario(lanes=["cpu"], builds_on=[WRITE_IN_FORWARD])
+@scenario(lanes=["cpu"])
 def buffer_kept_from_before(subject: Engine) -> Steps:
     norm = nn.BatchNorm1d(32)
     kept = norm.running_mean

@@ -8,7 +8,6 @@ from torch import nn
 
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
-    WRITE_IN_FORWARD,
     Scenario,
     offload_law,
     scenarios_in,
@@ -17,7 +16,6 @@ from tensorlaws._kinds.offload.cases import (
 from tensorlaws._kinds.offload.catalog import (
     EXPRESSIONS,
     LAYERS,
-    WITH_RUNNING_STATE,
     Expression,
     using,
 )
@@ -48,10 +46,9 @@ def of_expression(trial: EngineTrial, op: str) -> Scenario:
 
 def of_layer(trial: EngineTrial, op: str, source: str) -> Scenario:
     inputs = {"layer": Expression(source)}
-    builds_on = [WRITE_IN_FORWARD] if op in WITH_RUNNING_STATE else []
     if "training" in trial.subject.waives:
-        return Scenario(op, infers, inputs, builds_on=builds_on)
-    return Scenario(op, infers_and_trains, inputs, ("training",), builds_on=builds_on)
+        return Scenario(op, infers, inputs)
+    return Scenario(op, infers_and_trains, inputs, ("training",))
 
 
 def infers(subject: Engine, layer: Any) -> Steps:

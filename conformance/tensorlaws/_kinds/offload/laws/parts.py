@@ -9,7 +9,6 @@ from torch import nn
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.findings import Refused, Wrong
 from tensorlaws._kinds.offload.cases import (
-    WRITE,
     Scenario,
     offload_law,
     scenario,
@@ -60,7 +59,7 @@ def parts(trial: EngineTrial) -> Iterator[Case]:
     budget = 5 * _WEIGHT // 2  # an engine may fetch a weight whole, with its gradient
     scenarios = _of_each_part(reads_parts, (), budget)
     scenarios += _of_each_part(trains_parts, ("training",), budget)
-    scenarios += _of_each_part(writes_parts, ("access",), budget, builds_on=[WRITE])
+    scenarios += _of_each_part(writes_parts, ("access",), budget)
     return under_budgets(trial, scenarios)
 
 

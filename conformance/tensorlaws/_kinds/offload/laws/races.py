@@ -8,8 +8,6 @@ from torch import nn
 from tensorlaws._core.case import Case
 from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._kinds.offload.cases import (
-    WRITE,
-    WRITE_IN_FORWARD,
     offload_law,
     scenario,
     scenarios_in,
@@ -81,7 +79,7 @@ def state_dict_during_forward(subject: Engine) -> Steps:
     yield subject.infer(model), seen
 
 
-@scenario("state_dict", builds_on=[WRITE])
+@scenario("state_dict")
 def load_after_prefetch(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.delay_streams(model)
@@ -91,7 +89,7 @@ def load_after_prefetch(subject: Engine) -> Steps:
     yield *outputs, subject.infer(model)
 
 
-@scenario("access", builds_on=[WRITE, WRITE_IN_FORWARD])
+@scenario("access")
 def write_ahead_of_use(subject: Engine) -> Steps:
     model = subject.manage(Net(linear(), linear()))
     subject.delay_streams(model)
@@ -101,7 +99,7 @@ def write_ahead_of_use(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario("access", builds_on=[WRITE])
+@scenario("access")
 def host_reads_write(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     subject.delay_streams(model)

@@ -10,7 +10,6 @@ from tensorlaws._core.case import Case
 from tensorlaws._core.findings import Unfit
 from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._kinds.offload.cases import (
-    WRITE,
     Scenario,
     offload_law,
     scenario,
@@ -136,7 +135,7 @@ def save_after_interrupt(subject: Engine) -> Steps:
     yield state(model)
 
 
-@scenario("access", builds_on=[WRITE])
+@scenario("access")
 def failed_write(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     p = layers(model)[0].weight.detach()

@@ -8,8 +8,6 @@ from torch import nn
 
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
-    WRITE,
-    WRITE_IN_FORWARD,
     offload_law,
     scenario,
     scenarios_in,
@@ -34,7 +32,6 @@ def state_dict(trial: EngineTrial) -> Iterator[Case]:
     return under_budgets(trial, scenarios_in(__name__, "state_dict"))
 
 
-@scenario(builds_on=[WRITE_IN_FORWARD])
 def read(subject: Engine) -> Steps:
     model = subject.manage(Net(linear(), nn.BatchNorm1d(32)))
     yield state(model)
@@ -42,7 +39,6 @@ def read(subject: Engine) -> Steps:
     yield state(model)
 
 
-@scenario(builds_on=[WRITE_IN_FORWARD])
 def file(subject: Engine) -> Steps:
     model = subject.manage(Net(linear(), nn.BatchNorm1d(32)))
     subject.infer(model)
@@ -56,7 +52,6 @@ def into_plain_model(subject: Engine) -> Steps:
     yield subject.infer(plain.to(subject.device))
 
 
-@scenario(builds_on=[WRITE])
 def load_changed(subject: Engine) -> Steps:
     model = subject.manage(Net(linear(), nn.BatchNorm1d(32).eval()))
     subject.infer(model)
@@ -64,7 +59,6 @@ def load_changed(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def load_from_another(subject: Engine) -> Steps:
     source, model = subject.manage(Net(linear())), subject.manage(Net(linear()))
     subject.infer(model)
@@ -72,7 +66,6 @@ def load_from_another(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(source)
 
 
-@scenario(builds_on=[WRITE])
 def load_part(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     part = {name: value + 1 for name, value in model.state_dict().items() if "bias" in name}
@@ -87,7 +80,6 @@ def load_wrong_shape(subject: Engine) -> Steps:
     yield subject.infer(model)
 
 
-@scenario(builds_on=[WRITE])
 def tied_weights(subject: Engine) -> Steps:
     model = subject.manage(Net(*tied(linear(), linear())))
     model.load_state_dict({name: value * 0.9 for name, value in model.state_dict().items()})

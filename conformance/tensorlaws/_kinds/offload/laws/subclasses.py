@@ -9,7 +9,6 @@ from torch import nn
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.findings import Wrong
 from tensorlaws._kinds.offload.cases import (
-    WRITE,
     Scenario,
     offload_law,
     scenario,
@@ -71,7 +70,7 @@ def quantized_with_lora(subject: Engine) -> Steps:
     yield gradients(model), subject.infer(model)
 
 
-@scenario("state_dict", builds_on=[*_INFERENCE, WRITE])
+@scenario("state_dict", builds_on=_INFERENCE)
 def quantized_state_dict(subject: Engine) -> Steps:
     other = quantized(Net(linear())).state_dict()
     with subject.may_refuse(Exception):

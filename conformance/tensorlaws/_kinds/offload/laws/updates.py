@@ -42,8 +42,10 @@ _CUSTOM = ("DecaysEveryWeight", "AssignsData")
 def updates(trial: EngineTrial) -> Iterator[Case]:
     """Optimizers, clipping and changes to gradients give the plain weights."""
     optimizers = list(of_optimizers(trial))
-    # A roomy budget changes the path that an op takes, which a few optimizers are enough to try.
+    # A few of them are enough to try the short cuts that a roomy budget allows.
     yield from under_budgets(trial, trial.some(optimizers, 8, "roomy"))
+    if trial.is_quick and trial.lane.name == "sim":  # whose ops are slow
+        optimizers = list(of_optimizers(trial, implementations=False))
     yield from (each.case() for each in optimizers)
     yield from under_budgets(trial, scenarios_in(__name__, "training"))
 

@@ -7,7 +7,6 @@ import torch
 
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
-    WRITE,
     Scenario,
     offload_law,
     under_budgets,
@@ -41,7 +40,7 @@ _STEPS = ("SGD", "foreach_SGD", "foreach_Adam")  # which do nothing without a gr
 @offload_law("writes", promise="access")
 def writes(trial: EngineTrial) -> Iterator[Case]:
     """However a weight is written, later passes see it and an older graph refuses its backward."""
-    scenarios = [_write(op, between_passes, [WRITE]) for op in _WRITES if op not in _STEPS]
+    scenarios = [_write(op, between_passes, []) for op in _WRITES if op not in _STEPS]
     # An engine that misses the simplest write, or the simplest foreach op, misses the others.
     simplest = _write("add_", before_backward, [], "training")
     foreach = _write("foreach_mul_", before_backward, [simplest], "training")
