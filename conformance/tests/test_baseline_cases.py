@@ -146,8 +146,10 @@ def test_ops_that_were_not_asked_for_are_neither_lost_nor_gone(compare, narrowed
 
 
 def test_a_baseline_of_some_ops_does_not_take_the_others_for_refused():
-    baseline = Baseline.of(run_of(cases("W."), ops=["add"]))
-    assert not judge(run_of(cases("W."), cases("W.", "mul")), baseline).passes
+    baseline = Baseline.of(run_of(cases("W."), cases("uu", "exp"), ops=["add", "exp"]))
+    assert judge(run_of(cases("W."), cases("W.", "exp")), baseline).passes
+    judgement = judge(run_of(cases("W."), cases("W.", "mul")), baseline)
+    assert (judgement.passes, "has other cases" in judgement.notes[0]) == (False, True)
 
 
 def test_a_law_that_the_suite_did_not_finish_is_neither_lost_nor_gone(compare):

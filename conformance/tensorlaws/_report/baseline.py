@@ -2,7 +2,7 @@
 
 A case's ID comes from its content. So one digest of an op's IDs tells whether a later run tried
 the same cases, and then one letter for each case tells how it ended. An op that has no passing or
-failing case is left out.
+failing case is left out, unless the run had only some ops.
 """
 
 import hashlib
@@ -20,7 +20,8 @@ from tensorlaws._report.fields import Fields, load
 from tensorlaws._report.model import Job, Report, grouped, job_of
 
 FAILS = "fails"  # the standing of a result that fails the run without being a fault
-_STANDINGS = (*FAULTS, FAILS, "known", "inherited", "pass")
+UNJUDGED = ("unsupported", "not_exercised")
+_STANDINGS = (*FAULTS, FAILS, "known", "inherited", "pass", *UNJUDGED)
 
 _LETTERS = {
     "pass": ".",
@@ -78,7 +79,8 @@ class LawRecord:
 
     @classmethod
     def of(cls, results: list[Result], all_ops: bool) -> "LawRecord":
-        ops = {r.op or "": OpRecord.of(r) for r in results if standing(r) in _STANDINGS}
+        kept = (r for r in results if standing(r) not in UNJUDGED or not all_ops)
+        ops = {result.op or "": OpRecord.of(result) for result in kept}
         causes = frozenset(cause for result in results for cause in result.causes)
         knows_every_case = all_ops and all(r.outcomes or not r.cases for r in results)
         ids = (f"{result.op}:{case}" for result in results for case in result.outcomes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tensorlaws._core.result import FAULTS, Result
-from tensorlaws._report.baseline import FAILS, Baseline, LawRecord, OpRecord, standing
+from tensorlaws._report.baseline import FAILS, UNJUDGED, Baseline, LawRecord, OpRecord, standing
 from tensorlaws._report.model import Job, Report, counted, first_few, grouped, job_of, name_jobs
 
 # For each way to fail, the earlier standings that excuse it. A crash does not excuse a wrong
@@ -16,7 +16,6 @@ _EXCUSED_BY = {
     "crash": ("wrong", "crash", "known"),
     FAILS: ("wrong", "crash", FAILS),
 }
-_UNJUDGED = ("unsupported", "not_exercised")
 
 
 @dataclass
@@ -125,10 +124,10 @@ class _Comparison:
         """How the result's cases ended in the baseline, or None if only a verdict is known."""
         if not result.outcomes:
             return None
-        if record is None:
-            return dict.fromkeys(result.outcomes, "unsupported") if law.digest else None
-        before = record.outcomes(result.outcomes)
-        if not record.digest:
+        if record is None and law.digest:
+            return dict.fromkeys(result.outcomes, "unsupported")
+        before = record.outcomes(result.outcomes) if record else None
+        if not any(each.digest for each in law.ops.values()):
             self.only_verdicts = True
         elif before is None:
             self.other_cases.append(job_of(result))
@@ -145,7 +144,7 @@ class _Comparison:
             # A new op that is right lets longer programs run on, until they reach an old bug.
             old_causes = self.old_causes[result.subject]
             worse = [
-                c for c in changed if not (before[c] in _UNJUDGED and cause_of.get(c) in old_causes)
+                c for c in changed if not (before[c] in UNJUDGED and cause_of.get(c) in old_causes)
             ]
             self.reached += len(changed) - len(worse)
             if worse and record is not None and record.standing in FAULTS:
@@ -162,7 +161,7 @@ class _Comparison:
         """The changes that the op's verdict does not show."""
         moves = Counter((before[case], now) for case, now in result.outcomes.items())
         for (was, now), count in sorted(moves.items()):
-            if was == "pass" and now in _UNJUDGED:
+            if was == "pass" and now in UNJUDGED:
                 self._add_change("LOST", result, was, now, count)
             elif was in FAULTS and now == "pass" and not mended_already:
                 still_failing = {c for each in self.jobs[job_of(result)] for c in each.causes}
@@ -174,7 +173,7 @@ class _Comparison:
     def _compare_absent_ops(self, job: Job, results: list[Result]) -> None:
         ran = {result.op or "": result for result in results}
         # A law that is waived, or that has no cases left, gives one result for all its ops.
-        whole_law = ran[""] if list(ran) == [""] and ran[""].verdict in _UNJUDGED else None
+        whole_law = ran[""] if list(ran) == [""] and ran[""].verdict in UNJUDGED else None
         for op, record in self.baseline.jobs[job].ops.items():
             # A passing op may be one that this release of torch or of the suite does not have.
             if op in ran or (whole_law is None and record.standing == "pass"):
@@ -236,7 +235,7 @@ def _kind_of_change(was: str, now: Result) -> str | None:
     if now.fails or now.verdict == "known":
         return "GONE" if was == "wrong" and now.verdict not in ("wrong", "known") else None
     if was == "pass":
-        return "LOST" if now.verdict in _UNJUDGED else None
+        return "LOST" if now.verdict in UNJUDGED else None
     if was in (*FAULTS, FAILS):
         return "MENDED" if now.cases and now.verdict != "inherited" else "GONE"
     return "MENDED" if (was, now.verdict) == ("known", "pass") else None
