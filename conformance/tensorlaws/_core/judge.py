@@ -91,8 +91,13 @@ def explain(trial: Trial[Any], case: Case, failure: Failure) -> Location:
     if not (failure.died or case.ranks or trial.announce(f"{case.id} located")):
         found = trial.side.locate(trial, case, failure, execute)
     finding = failure.finding
-    cause = found.cause or finding.cause or case.cause or f"{case.function.__name__}[{case.op}]"
+    cause = found.cause or finding.cause or case.cause or _default_cause(case)
     return Location(cause, found.blame or finding.blame, case.complexity + found.complexity)
+
+
+def _default_cause(case: Case) -> str:
+    name = str(case.function.__name__)
+    return name if case.op in (None, name) else f"{name}[{case.op}]"
 
 
 def _fault_of(trial: Trial[Any], case: Case) -> Location | None:

@@ -226,6 +226,7 @@ class _Writer:
         values = {name: value for name, value in case.inputs.items() if isinstance(value, Value)}
         built = [f"torch.manual_seed({self.trial.seed})"] * bool(values)
         built += [f"{name} = {self._built(value)}" for name, value in values.items()]
+        built = [line for line in built if line != "device = device"]  # the script's own
         lines = []
         for name in values:
             step = "wrap" if name in case.wrap else None if name in case.raw else "lift"

@@ -78,6 +78,10 @@ def _is_suspect(entry: Activation, case: Case) -> bool:
 
 
 def _general_cause(case: Case, entry: Activation, handler: Handler, rare: set[str]) -> str | None:
+    if entry.departure == "aliasing":
+        return f"aliasing in {handler.name}"
+    if (entry.departure or "").startswith("an operand's"):
+        return f"what is written in {handler.name}"
     if entry.departure in rare:  # it goes wrong in this way for any op
         return f"{entry.departure} from {handler.name}"
     return f"{_name_of(entry.op)} in {handler.name}" if case.cause in (None, case.op) else None
@@ -122,7 +126,7 @@ def _trace(
             return _Expectation(side, failure, op, args, kwargs).departure
         return None
 
-    with traced(watcher, ignored) as entries:
+    with traced(watcher, ignored, side.traits.kind) as entries:
         run(side)
     return entries
 

@@ -105,6 +105,11 @@ class Call(Fragment):
     def having(self, **inputs: Value) -> "Call":
         return replace(self, inputs={**self.inputs, **inputs})
 
+    def positive(self) -> "Call":
+        """With positive operands, at which every op is smooth and no sum cancels."""
+        operands = {n: t for n, t in self.inputs.items() if isinstance(t, Operand)}
+        return self.having(**{name: replace(t, positive=True) for name, t in operands.items()})
+
     def starting_with(self, *first: str) -> "Call":
         """With these parameters in front, so that a program can pass others in their place."""
         return replace(self, inputs={name: self.inputs[name] for name in (*first, *self.inputs)})

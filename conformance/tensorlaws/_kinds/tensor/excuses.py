@@ -11,6 +11,7 @@ from tensorlaws._core.lane import open_lane
 from tensorlaws._core.trial import Failure, Rerun, Trial
 from tensorlaws._kinds.tensor import controls
 from tensorlaws._kinds.tensor.subject import TensorSubject
+from tensorlaws._kinds.tensor.tracing import is_own_file
 from tensorlaws._kinds.tensor.traits import traits_of
 from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
 
@@ -41,6 +42,9 @@ def _with(trial: TensorTrial, subject: TensorSubject, lane: str | None = None) -
 
 
 def overrule(trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun) -> Failure | None:
+    file = (failure.finding.blame or "").rpartition(":")[0]
+    if file and not is_own_file(file, traits_of(trial).kind):
+        failure.finding.blame = None
     if trial.subject.unwrap is None and _has_real_layout(trial, case, failure, rerun):
         return None
     if trial.subject.unwrap is None and _needs_values(trial, case, failure, rerun):

@@ -80,7 +80,9 @@ class TensorSide(Side[TensorSubject]):
     def _holding(self, plain: Tensor, held: Held) -> Tensor:
         if held.values is not None:
             self._held_differs = True
-            self._rounds_a_view |= not plain.is_contiguous() and not _overlaps(plain)
+            self._rounds_a_view |= not _overlaps(plain) and bool(
+                plain.storage_offset() or not plain.is_contiguous()
+            )
             self.comparison.rounding = max(self.comparison.rounding, held.rounding)
             if _overlaps(plain):
                 plain = held.values.to(plain.device, copy=True).requires_grad_(plain.requires_grad)
@@ -180,6 +182,8 @@ class TensorSide(Side[TensorSubject]):
     def locate(
         cls, trial: TensorTrial, case: Case, failure: Failure, run: Callable[[Any], Run]
     ) -> Location:
+        if case.batch or "backend" in case.inputs:  # the compiler runs handlers without values
+            return Location()
         return blame.locate(cls(trial, case, False), failure, run, _ADAPTER_CALLS)
 
     # What programs use
@@ -263,8 +267,8 @@ class TensorSide(Side[TensorSubject]):
             self.adapter._call("state", self.adapter.state, new, on, Mapping)
 
     def saved_state(self, tensor: Tensor) -> dict[str, Any]:
-        state = self.state(tensor).items()
-        return {k: v.detach().clone() if torch.is_tensor(v) else copy.deepcopy(v) for k, v in state}
+        items = self.state(tensor).items()
+        return {k: v.detach().clone() if torch.is_tensor(v) else copy.deepcopy(v) for k, v in items}
 
     def state_after_cast(self, tensor: Tensor, before: dict[str, Any]) -> dict[str, Any]:
         """A quantized tensor may answer a cast with plain values, which need no scales."""
@@ -272,9 +276,9 @@ class TensorSide(Side[TensorSubject]):
 
     def misplaced_state(self, tensor: Tensor) -> list[str]:
         """The entries that are not on the tensor's device, or on the host if they belong there."""
-        state = {} if self.is_lossy and type(tensor) is Tensor else self.state(tensor)
+        found = {} if self.is_lossy and type(tensor) is Tensor else self.state(tensor)
         homes = dict.fromkeys(self.host_state, torch.device("cpu"))
-        devices = {k: v.device for k, v in state.items() if torch.is_tensor(v)}
+        devices = {k: v.device for k, v in found.items() if torch.is_tensor(v)}
         return [f"{k} on {d}" for k, d in devices.items() if d != homes.get(k, tensor.device)]
 
     def compile(self, function: Callable[..., Any], **options: Any) -> Any:
@@ -298,7 +302,13 @@ class TensorSide(Side[TensorSubject]):
 # Calls of the subject's code that are made to set a case up or to look at it, and are not its ops.
 _ADAPTER_CALLS = frozenset(
     method.__code__
-    for method in (TensorSide._wrap_with, TensorSide.lift, TensorSide.read, TensorSide.state)
+    for method in (
+        TensorSide._wrap_with,
+        TensorSide.lift,
+        TensorSide.read,
+        TensorSide.state,
+        TensorSide.values,
+    )
 )
 
 

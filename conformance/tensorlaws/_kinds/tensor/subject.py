@@ -101,16 +101,17 @@ class TensorSubject(Subject):
             self._reject("accepts refuses every tensor that was tried: give shapes that it takes")
         plain = torch.rand(shapes[0]).mul(4).to(device, dtype)
         on = f"on a {dtype} tensor of shape {shapes[0]}"
+        copies = [plain.clone() for _ in range(2 + len(self.variants))]  # wrap may keep its own
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self.context())
             except Exception as error:
                 self._reject(crash_from(error, "context").message)
-            wrapped = self._call("wrap", self.wrap, plain.clone(), on)
+            wrapped = self._call("wrap", self.wrap, copies.pop(), on)
             if self.lift is not None:
-                self._call("lift", self.lift, plain.clone(), on)
+                self._call("lift", self.lift, copies.pop(), on)
             for number, variant in enumerate(self.variants):
-                self._call(f"variants[{number}]", variant, plain.clone(), on)
+                self._call(f"variants[{number}]", variant, copies.pop(), on)
             if self.unwrap is not None:
                 self._call("unwrap", self.unwrap, wrapped, on)
             if self.module is not None:

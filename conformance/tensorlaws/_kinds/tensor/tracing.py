@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import linecache
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,11 +12,19 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 from tensorlaws._core.findings import Frame, is_own_code
 
 Line = tuple[CodeType, int]
 
-_is_own_file = functools.cache(is_own_code)
+
+@functools.cache
+def is_own_file(file: str, kind: type) -> bool:
+    """torch's own subclasses run beside any subject, and are to blame only if they are it."""
+    in_torch = file.startswith(os.path.dirname(torch.__file__) + os.sep)
+    beside = os.path.dirname(sys.modules[kind.__module__].__file__ or "") if in_torch else ""
+    return is_own_code(file) and file.startswith(beside) and not (in_torch and kind is torch.Tensor)
 
 
 @dataclass(eq=False)
@@ -40,7 +49,9 @@ Watcher = Callable[[Any, Any, Any], Callable[[Any], str | None] | None]
 
 
 @contextmanager
-def traced(watcher: Watcher, ignored: frozenset[CodeType]) -> Iterator[list[Activation]]:
+def traced(
+    watcher: Watcher, ignored: frozenset[CodeType], kind: type
+) -> Iterator[list[Activation]]:
     """Yields the list of entries into the subject's code, in the order in which they end.
 
     Nothing that runs inside a function of ``ignored`` is traced.
@@ -50,7 +61,7 @@ def traced(watcher: Watcher, ignored: frozenset[CodeType]) -> Iterator[list[Acti
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
-        if not _is_own_file(code.co_filename):
+        if not is_own_file(code.co_filename, kind):
             return None
         stack = list(_callers(frame))
         if any(caller.f_code in ignored for caller in stack):

@@ -60,8 +60,9 @@ def _find_traits(subject: TensorSubject, device: torch.device) -> Traits:
             return subject.state(subject.wrap(plain)) if subject.state else {}
 
     plain = numbers(shapes[0])
+    given = plain.clone()
     with subject.context():
-        wrapped = subject.wrap(plain.clone())
+        wrapped = subject.wrap(given)
         broken = None if subject.module else _other_form(wrapped, plain)
     rounding = 0.0
     try:

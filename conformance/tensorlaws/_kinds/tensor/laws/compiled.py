@@ -23,7 +23,6 @@ from tensorlaws._kinds.tensor.builder import (
 )
 from tensorlaws._kinds.tensor.calls import Call, build
 from tensorlaws._kinds.tensor.laws.autograd import WITH_FLAGS, backward, floats_of, gradient_case
-from tensorlaws._kinds.tensor.operands import Operand
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.traits import traits_of
 from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
@@ -60,18 +59,13 @@ class Together(Fragment):
         return "\n".join([*writes, f"return [{results}]"])
 
 
-def _smooth(call: Call) -> Call:
-    """With positive operands. Gradients are summed over a graph, so one NaN would hide the rest."""
-    operands = {n: t for n, t in call.inputs.items() if isinstance(t, Operand)}
-    return call.having(**{name: replace(t, positive=True) for name, t in operands.items()})
-
-
 def _one_call_of_each_op(cases: CaseBuilder, lines: list[str]) -> Iterator[Call]:
     for op, own in cases.wanted(lines).items():
         calls = [call for call in cases.each(own) if "mask" not in call.inputs or len(own) < 3]
         if op not in catalog.NEED_VALUES:
             picked = cases.trial.some(calls, 1, "compiled", op)
-            yield from map(_smooth, picked + [c for c in calls[1:2] if op == "linear"])
+            # Gradients are summed over a graph, so one NaN would hide the rest.
+            yield from map(Call.positive, picked + [c for c in calls[1:2] if op == "linear"])
 
 
 def _batched(
@@ -94,7 +88,7 @@ def _batched(
         ops = tuple(call.op for call in calls)
         return replace(make(together, tuple(dict.fromkeys(wrap))), op=None, ops=ops)
 
-    clone = _smooth(build("torch.clone(input=x)", cases.shape, cases.dtype))
+    clone = build("torch.clone(input=x)", cases.shape, cases.dtype).positive()
     trivial = replace(
         make(clone, ("x",)), cause="the compiler", simpler=[eager(clone, ("x",))].copy
     )

@@ -138,8 +138,8 @@ def _x_alone(cases: CaseBuilder) -> list[Case]:
 @tensor_law("lifecycle.set_state", _x_alone, lanes=WITH_DATA, when=_has_state)
 def set_state(subject: TensorSide, x: Tensor) -> Yields:
     """Assigning to an attribute that is part of the extra state changes that state."""
-    state = subject.state(x).items()
-    new = {k: torch.zeros_like(v) for k, v in state if torch.is_tensor(v) and getattr(x, k, 0) is v}
+    items = subject.state(x).items()
+    new = {k: torch.zeros_like(v) for k, v in items if torch.is_tensor(v) and getattr(x, k, 0) is v}
     assign(x, new)
     yield Same({name: subject.state(x)[name] for name in new}, new)
 

@@ -52,7 +52,7 @@ def differentiable_calls(cause: str) -> Cases:
     """Each call of floats, whose program gets ``leaves`` and all of its ``operands``."""
 
     def build(cases: CaseBuilder) -> Iterator[Case]:
-        for call in _float_calls(cases):
+        for call in map(Call.positive, _float_calls(cases)):
             wrap, floats = cases.as_weight(call), floats_of(call)
             # A subject that takes no gradient may still let one pass to the other operands.
             for leaves in [floats] + [floats[1:]] * (len(floats) > 1):
