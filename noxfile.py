@@ -51,7 +51,8 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
-    session.run("lint-imports", "--config", "impl/.importlinter")
+    for package in ("conformance", "impl"):
+        session.run("lint-imports", "--config", f"{package}/.importlinter")
 
 
 @nox.session

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from sampling import some_ops_of
 from tensorlaws import TensorSubject
 from tensorlaws._core.law import all_laws
 from tensorlaws._kinds.tensor import controls
@@ -12,7 +13,7 @@ from tensorlaws._run.supervisor import supervisor
 
 NO_OPERAND_OR_NO_CPU = re.compile(
     r"arange|broadcast_shapes|randn|randint|ones|zeros|full|eye|empty\w*|scalar_tensor"
-    r"|tri[ul]_indices|signal\.windows\.\w+|jiterator\w+|.*(_scaled_mm|_attention_forward)\w*"
+    r"|tri[ul]_indices|signal\.windows\.\w+|.*(_scaled_mm|_attention_forward)\w*"
 )
 
 # Real tensors, held to the answers that the laws for subjects without data state themselves.
@@ -35,12 +36,19 @@ def each_law():
 def test_plain_tensors_pass(law, device, profile):
     results = run(controls.plain, law, device.type, profile=profile)
     assert [r for r in results if r.verdict not in ("pass", "not_exercised")] == []
+    assert [result.suite_error for result in results if result.suite_error] == []
 
 
 @pytest.mark.parametrize("law", list(each_law()))
-def test_an_empty_subclass_passes_or_inherits(law, device, profile):
-    results = run(controls.empty_subclass, law, device.type, profile=profile)
-    assert [result for result in results if result.fails] == []
+@pytest.mark.parametrize("name", ["empty_subclass", "sound_wrapper"])
+def test_a_sound_subject_passes_or_inherits(name, law, device, profile):
+    ops = some_ops_of(all_laws()[law]) if profile == "quick" else ()
+    results = run(getattr(controls, name), law, device.type, profile=profile, ops=ops)
+    assert [result for result in results if result.fails or result.suite_error] == []
+    if name == "sound_wrapper":  # it excuses other wrappers, so it must give no wrong answer itself
+        assert [
+            r.message for r in results if r.verdict == "inherited" and " gave " in r.message
+        ] == []
 
 
 def test_what_torch_does_to_every_subclass_is_inherited():

@@ -18,7 +18,7 @@ _SUITE = f"{Path(__file__).parents[1]}{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 # The parts of torch that hold tensor subclasses, and so can be a subject's own code.
 _TORCH_SUBCLASSES = re.compile(
-    rf"{re.escape(_TORCH)}(masked|nested|sparse|testing._internal.\w+_tensor|_subclasses.fake"
+    rf"{re.escape(_TORCH)}(masked|nested|sparse.semi|testing._internal.\w+_tensor|_subclasses.fake"
     r"|distributed.(tensor|fsdp|_functional_collectives))"
 )
 _COMPILER = re.compile(rf"{re.escape(_TORCH)}(_dynamo.(convert_frame|exc|output_graph)|_?export)")
@@ -216,7 +216,10 @@ def _is_raise(trace: TracebackType) -> bool:
 
 def _is_refusal(error: BaseException, compiling: bool) -> bool:
     text, trace = str(error), _innermost(error)
-    says_so = isinstance(error, NotImplementedError) or _DECLINES.search(text) is not None
+    # DLPack asks for a BufferError from what cannot be exported.
+    says_so = (
+        isinstance(error, NotImplementedError | BufferError) or _DECLINES.search(text) is not None
+    )
     if compiling:  # the call worked eagerly, so only the subject's own word counts
         file = trace.tb_frame.f_code.co_filename if trace else _TORCH
         return says_so and raised_on_purpose(error) and not file.startswith(_TORCH)

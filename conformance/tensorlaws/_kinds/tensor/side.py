@@ -182,7 +182,8 @@ class TensorSide(Side[TensorSubject]):
     def locate(
         cls, trial: TensorTrial, case: Case, failure: Failure, run: Callable[[Any], Run]
     ) -> Location:
-        if case.batch or "backend" in case.inputs:  # the compiler runs handlers without values
+        # The compiler runs handlers without values, and a packed weight's ops see only its bytes.
+        if "backend" in case.inputs or case.batch or trial.subject.module:
             return Location()
         return blame.locate(cls(trial, case, False), failure, run, _ADAPTER_CALLS)
 

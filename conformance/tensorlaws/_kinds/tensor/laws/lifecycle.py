@@ -135,11 +135,18 @@ def clone_and_detach(cases: CaseBuilder) -> Iterator[Case]:
     return transfers(cases, {"clone": ["x.clone()"], "detach": ["x.detach()"], "data": ["x.data"]})
 
 
+def wipe(parts: list[Any]) -> None:
+    for part in parts:
+        if isinstance(part, Tensor):
+            part.detach().zero_()
+        elif isinstance(part, dict | list | set):
+            part.clear()
+
+
 def independent(subject: TensorSide, x: Tensor) -> Yields:
     before = subject.saved_state(x)
     y = copy.deepcopy(x)
-    for part in [*subject.state(y).values(), subject.values(y)]:
-        part.detach().zero_() if torch.is_tensor(part) else getattr(part, "clear", int)()
+    wipe([subject.values(y), *subject.state(y).values()])
     yield x
     yield Same(subject.state(x), before)
 
