@@ -115,6 +115,7 @@ COMPUTING = [
     "__getitem__: x[index]",
     "__getitem__: x[..., index]",
     "__getitem__: x[[1, 0]]",
+    "__getitem__: x[numpy.array([1, 0])]",
     "__getitem__: x[mask]",
     "item: x.flatten()[1].item()",
     "tolist: x.tolist()",

@@ -138,7 +138,9 @@ def _was_looked_up(frame: FrameType, caller: FrameType) -> bool:
     ):
         return False
     arguments = (caller.f_locals.get(name) for name in calling.co_varnames[: calling.co_argcount])
-    is_callback = any(getattr(value, "__code__", None) is code for value in arguments)
+    is_argument = any(getattr(value, "__code__", None) is code for value in arguments)
+    # A function that an outer call has just made, and handed down, leads back to the general path.
+    is_callback = is_argument and any(code in outer.f_code.co_consts for outer in _callers(frame))
     return not is_callback and code.co_name not in {*calling.co_names, "<genexpr>"}
 
 
