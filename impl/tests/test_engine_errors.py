@@ -1,5 +1,8 @@
 """Bad input gets a clear error, and no failure loses a weight."""
 
+import copy
+import itertools
+
 import pytest
 import torch
 from engine_models import (
@@ -121,3 +124,22 @@ def test_running_out_of_memory_in_offload_leaves_a_plain_model(device, after):
         offload(model, device, ROOMY, chunk_size=WEIGHT)
     assert {(type(p), p.device.type) for p in model.parameters()} == {(nn.Parameter, "cpu")}
     assert_same_weights(model, stack())
+
+
+@pytest.mark.lanes("sim")
+def test_a_failure_to_pin_memory_leaves_a_plain_model(device, monkeypatch):
+    runtime, model = torch.get_device_module(device).cudart(), stack()
+    register, calls = runtime.cudaHostRegister, itertools.count()
+    monkeypatch.setattr(
+        runtime, "cudaHostRegister", lambda *a: register(*a) if next(calls) < 2 else 2
+    )
+    with pytest.raises(torch.OutOfMemoryError, match="could not pin"):
+        offload(model, device, TIGHT)
+    assert {type(param) for param in model.parameters()} == {nn.Parameter}
+    assert_same_weights(model, stack())
+
+
+def test_a_tensor_of_no_bytes_needs_no_pinning(device):
+    model, _, _ = pair(device)
+    model[0].weight.data = model[0].weight.data[:0].clone()
+    assert copy.deepcopy(model)[0].weight.shape == (0, 16)

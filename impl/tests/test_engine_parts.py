@@ -85,6 +85,17 @@ def test_a_part_is_kept_until_its_weight_changes(device, budget, write):
 
 
 @any_room
+def test_autocast_fetches_only_the_part_that_it_casts(device, budget):
+    model, plain, handle = tables(device, budget)
+    for each in (model, plain):
+        with torch.autocast(device.type, torch.bfloat16):
+            value = (each[0][4:8] @ each[1][:2].T).sum()
+        value.backward(inputs=[each[0]])
+        assert each is plain or handle.stats.bytes_fetched <= 2 * 6 * ROW
+    assert_same(gradients(model), gradients(plain))
+
+
+@any_room
 def test_a_bad_index_raises(device, budget):
     model, _, _ = tables(device, budget)
     for bad in (-1, ROWS):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tensorlaws_impl._engine.layout import Layout
+from tensorlaws_impl._engine.tensors import parts
 from tensorlaws_impl._engine.tensors.base import Arguments, Keywords, SegmentTensor, find, replace
 from tensorlaws_impl._engine.tensors.compute import compute
 from tensorlaws_impl._engine.tensors.ops import Op
@@ -33,6 +34,8 @@ def defer(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Tensor | None
     residency = first._segment.residency
     if residency is None or not residency.has_model:
         return None
+    if first._segment.chunk is not None and first.nbytes > residency.store.budget:
+        return None  # it can be cast only on the host
     tensors = find(args, Tensor)
     for tensor in tensors:
         if not isinstance(tensor, SegmentTensor) or tensor._segment.residency is not residency:
@@ -52,7 +55,7 @@ def defer(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Tensor | None
 
     def recipe() -> torch.UntypedStorage:
         with no_subclass_torch_function(), torch.no_grad():
-            result = compute(func, op, operands, kwargs)
+            result = compute(func, op, *parts.narrow(op, operands, kwargs))
             if result.stride() != layout.stride:
                 laid_out = result.new_empty_strided(layout.shape, layout.stride)
                 result = laid_out.copy_(result)
@@ -75,6 +78,7 @@ def _is_kept_cast(source: SegmentTensor, is_lazy: bool, options: Keywords) -> bo
         or options.get("layout") not in (None, torch.strided)
         or options.get("pin_memory")
         or source.is_complex()
+        or source.dtype == torch.bool
         or (chunk is not None and chunk.gradient_dtype is not None)
     ):
         return False
