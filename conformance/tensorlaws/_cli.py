@@ -89,7 +89,7 @@ def _add_reporting(command: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--baseline", type=_file, metavar="FILE", help="fail only on new faults and lost support")
     add("--strict-baseline", action="store_true", help="also fail if a fault of it is gone")
-    add("--no-scripts", action="store_true", help="leave tensorlaws-repro/ as it is")
+    add("--no-scripts", action="store_true", help="make no scripts, and keep the old ones")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -161,7 +161,9 @@ def _check(args: argparse.Namespace) -> int:
         ops=args.op,
         rerun=failures is not None,
     )
-    report = check(args.targets, asked, failures, args.shard, args.timeout, args.workers)
+    report = check(
+        args.targets, asked, failures, args.shard, args.timeout, args.workers, not args.no_scripts
+    )
     return publisher.publish(report)
 
 

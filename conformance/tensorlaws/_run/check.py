@@ -22,13 +22,14 @@ def check(
     shard: tuple[int, int] | None,
     timeout: float | None,
     workers: int,
+    scripts: bool,
 ) -> Report:
     """Fill in ``asked``, a report that has the run's settings and no results yet."""
     whole = plan(targets, asked.lanes, asked.laws, asked.profile, asked.seed, timeout, asked.ops)
     if failures:
         whole = replace(whole, jobs=rerun.narrow(whole.jobs, failures))
     jobs = whole.shard(*shard) if shard else whole.jobs
-    results = _run(jobs, workers)
+    results = _run([replace(job, scripts=scripts) for job in jobs], workers)
     report = replace(
         asked,
         results=paths.portable(results, _targets.files_of(job.target for job in jobs)),

@@ -32,6 +32,7 @@ class Job:
     seed: int = 0
     timeout: float | None = None  # seconds for one case; None takes the profile's
     ops: tuple[str, ...] = ()  # names or globs of the ops to run, with "" for no op; by default all
+    scripts: bool = True  # write a script for each cause, and try it in a new process
 
     @property
     def trial(self) -> tuple[str, str, str, int, float | None]:
@@ -82,7 +83,7 @@ def run(job: Job, done: list[Result], fatal: dict[str, Failure]) -> Iterator[Any
     gc.freeze()  # torch and OpInfo hold a million objects, which each collection would walk
     results = list(done)
     try:
-        for result in results_of(law, trial, done):
+        for result in results_of(law, trial, done, job.scripts):
             results.append(result)
             yield result
     except SpoiltProcess as spoilt:

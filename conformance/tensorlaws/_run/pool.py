@@ -141,7 +141,9 @@ def _libraries_of(place: str) -> tuple[list[str], str]:
             if isinstance(statement, ast.Import):
                 names += [alias.name for alias in statement.names]
             elif isinstance(statement, ast.ImportFrom):
-                names += [statement.module] if statement.module and not statement.level else []
+                if statement.module and not statement.level:  # each name may be a module too
+                    names += [statement.module]
+                    names += [f"{statement.module}.{alias.name}" for alias in statement.names]
             elif not isinstance(getattr(statement, "value", None), ast.Constant):
                 break
     folder = str(Path(place).resolve().parent)

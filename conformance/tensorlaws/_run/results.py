@@ -9,7 +9,6 @@ from tensorlaws._core.case import Case
 from tensorlaws._core.findings import Waived
 from tensorlaws._core.judge import explain, judge, shrink
 from tensorlaws._core.law import Law
-from tensorlaws._core.listing import message_for
 from tensorlaws._core.result import FAULTS, Result
 from tensorlaws._core.trial import Failure, Location, Trial
 from tensorlaws._run.scripts import checked_script
@@ -25,7 +24,9 @@ class _Example:
     location: Location
 
 
-def results_of(law: Law, trial: Trial[Any], done: Sequence[Result]) -> Iterator[Result]:
+def results_of(
+    law: Law, trial: Trial[Any], done: Sequence[Result], scripts: bool
+) -> Iterator[Result]:
     """Go on after the results in ``done``, which an earlier process found."""
     subject = trial.subject
     blank = Result(subject.name, law.id, trial.lane.name, None, "not_exercised")
@@ -40,14 +41,16 @@ def results_of(law: Law, trial: Trial[Any], done: Sequence[Result]) -> Iterator[
         yield replace(blank, message="no case fits the subject")
     found = list(done)
     for op, cases in list(by_op.items())[len(done) :]:
-        found.append(_result(law, trial, replace(blank, op=op), list(cases.values()), found))
+        result, example = _result(trial, replace(blank, op=op), list(cases.values()))
+        found.append(
+            _with_example(law, trial, result, example, found, scripts) if example else result
+        )
         trial.announce(None)
         yield found[-1]
 
 
-def _result(
-    law: Law, trial: Trial[Any], blank: Result, cases: list[Case], earlier: list[Result]
-) -> Result:
+def _result(trial: Trial[Any], blank: Result, cases: list[Case]) -> tuple[Result, _Example | None]:
+    """The verdict on an op's cases and, unless it is a pass, the simplest case that shows it."""
     outcomes = dict.fromkeys((case.id for case in cases), "not_exercised")
     causes: dict[str, list[str]] = {}
     missing: Counter[str] = Counter()
@@ -73,21 +76,19 @@ def _result(
     result = replace(
         blank, verdict=verdict, cases=ran, outcomes=outcomes, causes=causes, missing_ops={**missing}
     )
-    if verdict == "pass":
-        refused = counts["unsupported"]
-        return (
-            replace(result, message=f"{refused} of the cases were refused") if refused else result
-        )
-    example = min(examples[verdict], key=lambda example: example.location.complexity)
-    return _with_example(law, trial, result, example, earlier)
-
-
-def _message(trial: Trial[Any], case: Case, failure: Failure) -> str:
-    return message_for(case, failure, trial.side(trial, case, False))
+    if verdict != "pass":
+        return result, min(examples[verdict], key=lambda example: example.location.complexity)
+    refused = counts["unsupported"]
+    return replace(result, message=f"{refused} of the cases were refused" * bool(refused)), None
 
 
 def _with_example(
-    law: Law, trial: Trial[Any], result: Result, example: _Example, earlier: list[Result]
+    law: Law,
+    trial: Trial[Any],
+    result: Result,
+    example: _Example,
+    earlier: list[Result],
+    scripts: bool,
 ) -> Result:
     """The result with the message of one of its cases, and if it fails the run, with a script."""
     case, failure, location = example.case, example.failure, example.location
@@ -115,6 +116,8 @@ def _with_example(
         blame=location.blame,
         complexity=location.complexity + (not leads),
     )
+    if not scripts:
+        return result
     case = failure.shown_by or case
     script = checked_script(trial, case, failure, result) if leads or not best else best.script
     return replace(result, script=script)
