@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 
 class Int8Weight(Tensor):
-    """A matrix stored as int8 codes and a scale for each row. Most ops see it dequantized."""
+    """A matrix stored as int8 codes and a scale for each row. Arithmetic sees it dequantized."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -44,7 +44,9 @@ class Int8Weight(Tensor):
             first.codes.copy_(args[1].codes, *args[2:], **kwargs)
             first.scales.copy_(args[1].scales, *args[2:], **kwargs)
             return first
-        if name.endswith("_") and isinstance(first, cls):
+        # An engine that slices or pads a weight must not get a plain one without knowing.
+        stores = (op.is_view and name != "t") or name.startswith("new_") or name.endswith("_like")
+        if (stores or name.endswith("_")) and isinstance(first, cls):
             raise NotImplementedError(f"an Int8Weight does not support {name}")
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return op(*args, **kwargs)

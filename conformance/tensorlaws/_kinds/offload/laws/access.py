@@ -198,6 +198,15 @@ def replace_parameter(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
+def adapter_added_later(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    subject.infer(model)
+    base = layers(model)[0]
+    extra = linear().to(base.weight.device)  # as libraries for LoRA choose a device
+    layers(model)[0] = Layer(lambda self, x: self.base(x) + self.extra(x), base=base, extra=extra)
+    yield subject.infer(model), subject.infer(model)
+
+
 def vector_of_parameters(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     vector = nn.utils.parameters_to_vector(layers(model).parameters())

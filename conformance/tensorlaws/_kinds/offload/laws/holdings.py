@@ -28,16 +28,16 @@ _BUDGET = 2**19
 @offload_law("host_memory")
 def host_memory(trial: EngineTrial) -> Iterator[Case]:
     """An engine holds at most 1.25 times its data in host memory, with pinned blocks rounded up."""
-    return (each.case() for dtype in _WIDTHS for each in _stages(dtype))
+    return (each.case() for dtype in _WIDTHS for each in stages(dtype))
 
 
 @rank_law("memory", promise="sharding")
 def rank_memory(trial: EngineTrial) -> Iterator[Case]:
     """Each of N ranks holds 1/N of the weights, gradients and optimizer state, and its budget."""
-    return on_each_size(trial, _stages(torch.float32))
+    return on_each_size(trial, stages(torch.float32))
 
 
-def _stages(dtype: torch.dtype) -> list[Scenario]:
+def stages(dtype: torch.dtype) -> list[Scenario]:
     scenarios: list[Scenario] = []
     for op, copies in _STAGES.items():
         inputs = {"dtype": Expression(str(dtype)), "width": _WIDTHS[dtype], "copies": copies}

@@ -20,6 +20,7 @@ from tensorlaws._kinds.offload.helpers import (
     net_in,
     state,
 )
+from tensorlaws._kinds.offload.laws.holdings import stages
 from tensorlaws._kinds.offload.memory import PADDING, mib, storage_counter
 from tensorlaws._kinds.offload.models import Layer, Net, linear, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
@@ -82,7 +83,9 @@ def quantized_state_dict(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
-@scenario(budget=2**19, rules=Rules(oracle=False), builds_on=_INFERENCE)
+@scenario(
+    budget=2**19, rules=Rules(oracle=False), builds_on=[*_INFERENCE, stages(torch.float32)[0]]
+)
 def quantized_size(subject: Engine) -> None:
     count = storage_counter(subject.device)
     with subject.may_refuse(Exception):
