@@ -151,6 +151,8 @@ def test_an_engine_that_fails_everywhere_has_one_cause():
         ("cuts_ties", ["tied*"], "tied weights"),
         ("zeros_for_unused", ["unused", "frozen", "*_not_*"], "a weight that gets no gradient"),
         ("NoFetchForTranspose", ["transpose", "view*", "*_of_view"], "the transpose of a weight"),
+        ("overwrites_gradients", ["two_*_passes", "retain_graph"], "adding to a gradient"),
+        ("one_global_buffer", ["two_models*", "two_threads"], "two models at once"),
         ("loses_init", ["init", "load_part", "stock_SGD", "clip_norm"], "a write to a weight"),
     ],
 )

@@ -44,6 +44,19 @@ def reloads(subject: Engine, layer: Any) -> Steps:
     yield subject.infer(model), state(model)
 
 
+def two_models(subject: Engine, layer: Any) -> Steps:
+    nets = Net(layer()), Net(layer())
+    first, second = map(subject.manage, nets)
+    yield subject.infer(first), subject.infer(second)
+
+
+def accumulates(subject: Engine, layer: Any) -> Steps:
+    model = subject.manage(Net(layer()))
+    loss(model(subject.batch())).backward()
+    loss(model(subject.batch())).backward()
+    yield gradients(model)
+
+
 def hooks_a_gradient(subject: Engine, layer: Any) -> Steps:
     model = subject.manage(Net(layer()))
     layers(model)[0].weight.register_hook(lambda grad: grad * 3)
@@ -87,10 +100,12 @@ BASICS = [
     Basic("a view of a weight", "__getitem__", keeps_a_view, needs=("access",)),
     Basic("tied weights", "tied", infers_twice, _TIED),
     Basic("saving and loading", "state_dict", reloads, needs=("state_dict",)),
+    Basic("two models at once", "two models", two_models),
     Basic("training of a stack of Linear", None, trains_twice, needs=_TRAINING),
     Basic("tied weights", "tied", trains_twice, _TIED, _TRAINING),
     Basic("a weight that gets no gradient", "unused", trains_twice, _UNUSED, _TRAINING),
     Basic("a frozen weight", "frozen", trains_twice, "linear().requires_grad_(False)", _TRAINING),
+    Basic("adding to a gradient", "accumulation", accumulates, needs=_TRAINING),
     Basic("freezing a weight", "requires_grad_", freezes, needs=_TRAINING),
     Basic("a hook on a gradient", "register_hook", hooks_a_gradient, needs=_TRAINING),
 ]

@@ -1,6 +1,7 @@
 """What a case does with its model, found by watching a plain run of it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,6 +59,16 @@ class _Survey(Engine):
             found.add("tied")
         if list(module.buffers()):
             found.add("buffers")
+        if self.starting_values:
+            found.add("two models")
+
+        def note_accumulation(p: nn.Parameter, _: torch.Tensor) -> None:
+            if p.grad is not None:
+                found.add("accumulation")
+
+        for p in parameters:
+            if p.requires_grad:
+                p.register_hook(functools.partial(note_accumulation, p))
         module.register_state_dict_pre_hook(lambda *_: found.add("state_dict"))
         self.starting_values += [(p, p.detach().clone()) for p in parameters]
         self.watcher.parameters |= {id(p): p for p in parameters}
