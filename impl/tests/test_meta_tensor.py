@@ -124,6 +124,22 @@ def test_function_transforms():
     assert [(each.shape, each.device) for each in results] == [((3,), CUDA), *[((3, 2), CUDA)] * 2]
 
 
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_a_real_tangent(shape):
+    x = m(3, 2)
+    tangent = torch.func.jvp(lambda t: x * t + t, (m(shape),), (torch.ones(shape),))[1]
+    assert (type(tangent), tangent.shape, tangent.is_cpu) == (MetaTensor, (3, 2), True)
+
+
+def test_backward_through_what_a_foreach_op_has_overwritten_raises():
+    x = m(2, requires_grad=True)
+    loss = (x * x).sum()
+    with torch.no_grad():
+        torch._foreach_add_([x], 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_repr():
     assert repr(m(2, device="cuda", requires_grad=True) * 2) == (
         "MetaTensor(..., size=(2,), dtype=torch.float32, fake_device='cuda:0', "

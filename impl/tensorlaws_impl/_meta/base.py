@@ -33,26 +33,36 @@ def dataless_like(tensor: Tensor, device: torch.device, requires_grad: bool = Fa
 
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, device: torch.device) -> Tensor:
-        ctx.source = device_of(tensor) or device
-        return dataless_like(tensor, device)
+    def forward(tensor: Tensor, device: torch.device, stands_in: bool) -> Tensor:
+        made = dataless_like(tensor, device)
+        if stands_in:
+            made.untyped_storage().stands_in_for_real_data = True
+        return made
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return move(grad, ctx.source), None
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        tensor, ctx.target, _ = inputs
+        ctx.source = device_of(tensor) or ctx.target
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return move(grad, ctx.source), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return move(tangent, ctx.target)
 
 
 def move(tensor: Tensor, device: torch.device) -> Any:
     """A copy on a fake device. torch's own would not know where to send the gradient back to."""
     with no_torch_function():
-        return _Move.apply(tensor, device)
+        return _Move.apply(tensor, device, False)
 
 
 def stand_in(real: Tensor) -> Tensor:
     """A MetaTensor in the place of a real operand. Writes to it, or to its views, are refused."""
-    made = move(real, real.device)
-    made.untyped_storage().stands_in_for_real_data = True
-    return made
+    with no_torch_function():
+        return _Move.apply(real, real.device, True)
 
 
 def has_data(tensor: Tensor) -> bool:

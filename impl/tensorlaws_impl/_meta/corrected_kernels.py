@@ -30,9 +30,20 @@ def kernel_for(op: Any, device: torch.device) -> Kernel | None:
     """None if torch's own meta kernel is to be used, as it always is when the device is meta."""
     if device == META:
         return None
+    if op.namespace == "prims" and op.overloadpacket.__name__ in ("add", "sub", "mul", "div"):
+        return _broadcasting_scalars
     if torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
         return None if schema_of(op).is_mutable else _pointwise
     return _EVERY_DEVICE.get(op) or (_CPU_ONLY.get(op) if device == CPU else None)
+
+
+def _broadcasting_scalars(op: Any, a: Any, b: Any) -> Tensor:
+    """Arithmetic with forward-mode AD's zeros calls a meta kernel before any MetaTensor's dispatch.
+
+    That kernel sees a scalar on fake cpu, and does not broadcast it as it would one on meta.
+    """
+    are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
+    return op(*torch.broadcast_tensors(a, b)) if are_tensors else op(a, b)
 
 
 def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:

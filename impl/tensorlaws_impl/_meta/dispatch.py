@@ -33,6 +33,9 @@ def run_op(cls: type, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             if kwargs.get("device") not in (None, META):
                 device, kwargs = resolve(kwargs["device"]), {**kwargs, "device": META}
             result = kernels.run(op, args, kwargs, tensors, device)
+            if written and isinstance(args[0], list) and traits.writes[0][0] == 0:
+                # A foreach op leaves this to its kernel, and meta kernels do not count writes.
+                torch.autograd.graph.increment_version(written)
             return _wrap_all(cls, result, device, written)
 
 

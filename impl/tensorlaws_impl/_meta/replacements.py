@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tensorlaws_impl._meta.attention import attention
+from tensorlaws_impl._meta.base import stand_in
 from tensorlaws_impl._meta.layouts import needs_values_error, tensors_in
 from tensorlaws_impl._meta.small_operands import SmallOperands
-from tensorlaws_impl._private.tensors import ignoring_overrides, no_torch_function
+from tensorlaws_impl._private.tensors import ignoring_overrides, make_dual, no_torch_function
 
 
 def _covariance(func: Any, input: Tensor, **options: Any) -> Tensor:
@@ -53,10 +54,16 @@ def _tensor_split(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return func(input, *args, **kwargs)
 
 
+def _make_dual(func: Any, primal: Tensor, tangent: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Other calls keep a real scalar. As a tangent it would meet torch's own zeros, on meta."""
+    return func(primal, tangent if tangent.is_meta else stand_in(tangent), *args, **kwargs)
+
+
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: attention,
     F.gaussian_nll_loss: _gaussian_nll_loss,
     F.one_hot: lambda func, *args, **kwargs: func(*args, **kwargs).contiguous(),
+    make_dual: _make_dual,
     torch.combinations: _combinations,
     **dict.fromkeys((torch.cov, Tensor.cov, torch.corrcoef, Tensor.corrcoef), _covariance),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _tensor_split),

@@ -19,6 +19,7 @@ never_compiled = torch_name("torch._compile._disable_dynamo")
 factory_functions = torch_name("torch.utils._device._device_constructors")
 suggest_memory_format = torch_name("torch._prims_common.suggest_memory_format")
 can_share_data = torch_name("torch._has_compatible_shallow_copy_type")
+make_dual = torch_name("torch._make_dual")
 is_transformed = torch_name("torch._C._functorch.is_functorch_wrapped_tensor")  # by torch.func
 is_any_autocast_enabled = torch_name("torch._C._is_any_autocast_enabled")
 mapped_location = torch_name("torch._utils._get_restore_location")  # by torch.load's map_location
