@@ -9,6 +9,7 @@ from tensorlaws._core.case import Case
 from tensorlaws._core.findings import Waived
 from tensorlaws._core.judge import explain, judge, shrink
 from tensorlaws._core.law import Law
+from tensorlaws._core.listing import message_for
 from tensorlaws._core.result import FAULTS, Result
 from tensorlaws._core.trial import Failure, Location, Trial
 from tensorlaws._run.scripts import checked_script
@@ -80,6 +81,10 @@ def _result(trial: Trial[Any], blank: Result, cases: list[Case]) -> tuple[Result
         return result, min(examples[verdict], key=lambda example: example.location.complexity)
     refused = counts["unsupported"]
     return replace(result, message=f"{refused} of the cases were refused" * bool(refused)), None
+
+
+def _message(trial: Trial[Any], case: Case, failure: Failure) -> str:
+    return message_for(case, failure, trial.side(trial, case, False))
 
 
 def _with_example(
