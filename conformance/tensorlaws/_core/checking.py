@@ -168,7 +168,6 @@ class _PlainPython(ast.NodeTransformer):
 
     def visit_With(self, node: ast.With) -> Any:
         self.generic_visit(node)
-        on_line(node.body, node.lineno)  # the error that it raises as it ends is on that line
         helper = _callee(node.items[0].context_expr)
         if helper not in self.forms:
             return node

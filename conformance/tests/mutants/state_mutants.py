@@ -52,7 +52,7 @@ class NullRaises(StatefulTensor):
 class StaleShape(StatefulTensor):
     def __init__(self, tensor):
         super().__init__(tensor)
-        self.first_shape = tensor.shape
+        self.first_shape = getattr(tensor, "shape", None)
 
     shape = property(lambda self: self.first_shape)
 
@@ -71,7 +71,8 @@ class FreesBeforeChecking(StatefulTensor):
 
 class ForgetsEmpty(StatefulTensor):
     def reset_payload(self, tensor):
-        super().reset_payload(tensor if tensor.numel() else torch.empty(0))
+        is_empty = torch.is_tensor(tensor) and not tensor.numel()
+        super().reset_payload(torch.empty(0) if is_empty else tensor)
 
 
 class ResetKeepsState(StatefulTensor):
@@ -81,19 +82,27 @@ class ResetKeepsState(StatefulTensor):
         self.trans_state(state)
 
 
+def check_copy(holder, tensor):
+    """Raise what a sound holder would."""
+    StatefulTensor(None if holder.is_null() else holder.payload.clone()).copy_payload(tensor)
+
+
 class CopiesFlatViews(StatefulTensor):
     def copy_payload(self, tensor):
-        self.payload.view(-1).copy_(tensor.view(-1))
+        check_copy(self, tensor)
+        self.payload.detach().view(-1).copy_(tensor.view(-1))
 
 
 class CopiesIntoATemporary(StatefulTensor):
     def copy_payload(self, tensor):
-        self.payload.reshape(-1).copy_(tensor.reshape(-1))
+        check_copy(self, tensor)
+        self.payload.detach().reshape(-1).copy_(tensor.reshape(-1))
 
 
 class Broadcasts(StatefulTensor):
     def copy_payload(self, tensor):
-        self.payload.copy_(tensor)
+        is_single = torch.is_tensor(tensor) and tensor.numel() == 1 and not self.is_null()
+        super().copy_payload(tensor.expand(self.payload.numel()) if is_single else tensor)
 
 
 class AdoptsTheSource(StatefulTensor):
@@ -104,21 +113,26 @@ class AdoptsTheSource(StatefulTensor):
 class MovesAnyway(StatefulTensor):
     def move_to(self, device):
         state = self.state
-        self.reset_payload(self.payload.to(device))
-        self.trans_state(state)
+        self.trans_state(HOLD)
+        try:
+            super().move_to(device)
+        finally:
+            self.trans_state(state)
 
 
 class MoveResetsState(StatefulTensor):
     def move_to(self, device):
-        self.reset_payload(self.payload.to(device))
+        super().move_to(device)
+        self.trans_state(HOLD)
 
 
-class FreesBeforeMoving(StatefulTensor):
+class FreesWhenFull(StatefulTensor):
     def move_to(self, device):
-        state, payload = self.state, self.payload
-        self.set_null()
-        self.reset_payload(payload.to(device))
-        self.trans_state(state)
+        try:
+            super().move_to(device)
+        except torch.OutOfMemoryError:
+            self.set_null()
+            raise
 
 
 class StaysWhenFull(StatefulTensor):
@@ -191,7 +205,7 @@ MUTANTS, SUBJECTS = listed(
     mutant("copy_payload", "adopts", AdoptsTheSource, "dense"),
     mutant("compute_stays", "moves_anyway", MovesAnyway),
     mutant("move", "move_resets_state", MoveResetsState, "to_host", lane="sim"),
-    mutant("out_of_memory", "frees_before_moving", FreesBeforeMoving, "to_device", lane="sim"),
+    mutant("out_of_memory", "frees_when_full", FreesWhenFull, "to_device", lane="sim"),
     mutant("out_of_memory", "stays_when_full", StaysWhenFull, "to_device", lane="sim"),
     mutant("byte_counts", "counts_freed_bytes", CountsFreedBytes, "set_null"),
     mutant("sequences", "stale_after_compute", StaleAfterCompute, "short"),

@@ -91,7 +91,8 @@ def _without_values(trial: RecorderTrial) -> Iterator[Case]:
     cases = replace(_excess(trial), simpler=(holding_inputs(trial), giving_ones(trial)))
     yield from cases.each("none", [*floats, f"{MEDIUM}.long()"], ["none"], not_kept=whole)
     yield from cases.each("integers", floats, ["integers"], not_kept=whole)
-    yield _excess(trial).one("integers", f"({given.X}, {MEDIUM})", "integers", not_kept=last)
+    mixed = cases.one("integers", f"({given.X}, {MEDIUM})", "integers", not_kept=last)
+    yield replace(mixed, simpler=lambda: [cases.one(None, MEDIUM, "integers", not_kept=whole)])
 
 
 @law("recorder.copies_nothing", _without_values, lanes=WITH_DATA)

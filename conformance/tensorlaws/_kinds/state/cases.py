@@ -160,11 +160,17 @@ class Builder:
         fault = "mishandles a bad argument" if call.is_bad else fault
         method = self.adapter._spelling(call.role)
         case.cause = f"{'making or dropping a holder' if call.role == 'make' else method} {fault}"
-        if fault != "goes wrong":
-            good = {"trans_state": state(self.adapter.hold), "move_to": DEVICE}
-            given = good.get(call.role, tensors.SEVENS) if call.is_bad else call.argument
-            case.simpler = lambda: self.each(op, [scene], [Call(call.role, given)])
+        case.simpler = lambda: self._simpler(op, scene, call, fault != "goes wrong")
         return case
+
+    def _simpler(self, op: str | None, scene: Scene, call: Call, is_odd: bool) -> Iterator[Case]:
+        """The scene's own calls, which may have gone wrong first, and the ordinary form of this."""
+        for index, earlier in enumerate(scene.calls if scene.may_fail else ()):
+            if earlier.on == "a":
+                yield from self.each(op, [Scene(scene.calls[:index], may_fail=True)], [earlier])
+        good = {"trans_state": state(self.adapter.hold), "move_to": DEVICE}
+        given = good.get(call.role, tensors.SEVENS) if call.is_bad else call.argument
+        yield from self.each(op, [scene], [Call(call.role, given)] * is_odd)
 
     def drawn(self, op: str, count: int, *checks: Check, dense: bool = False) -> Iterator[Case]:
         """Scenes of good and bad calls on two holders, each with one check of its last call."""
