@@ -12,7 +12,7 @@ from tensorlaws._core.trial import Failure, Rerun, Trial
 from tensorlaws._kinds.tensor import controls
 from tensorlaws._kinds.tensor.subject import TensorSubject
 from tensorlaws._kinds.tensor.tracing import is_own_file
-from tensorlaws._kinds.tensor.traits import traits_of
+from tensorlaws._kinds.tensor.traits import Traits, traits_of
 from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
 
 TensorTrial = Trial[TensorSubject]
@@ -90,9 +90,8 @@ def _held_tensor_that_fails_alike(
             held: Tensor = getattr(subject.wrap(plain), name)
             return held
 
-        holder = replace(controls.plain, name=f"inner {name}", wrap=inner)
-        if any(
-            other.signature == failure.signature for other in rerun(_with(trial, holder), alone)
-        ):
+        holder = _with(trial, replace(controls.plain, name=f"inner {name}", wrap=inner))
+        holder.cache["traits"] = Traits()  # it has another dtype, which is no fault here
+        if any(other.signature == failure.signature for other in rerun(holder, alone)):
             return name
     return None

@@ -1,13 +1,15 @@
 """Wrapping alone: the ground that every other law stands on."""
 
+import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensorlaws._core.case import Case, Rules
+from tensorlaws._core.case import Case, Program, Rules
 from tensorlaws._core.compare import Same, excerpt
 from tensorlaws._core.findings import Wrong
 from tensorlaws._core.lane import WITH_DATA
@@ -17,6 +19,7 @@ from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.subject import DTYPES
 
 ROUND_TRIP_ERROR = 0.25  # of the norm: 4-bit weights lose about 0.1
+_ALONE = Rules(oracle=False, inheritable=False)
 
 
 def _tensors(build: CaseBuilder) -> Iterator[Case]:
@@ -32,34 +35,37 @@ def _tensors(build: CaseBuilder) -> Iterator[Case]:
         "small": [build.operand(shapes[0]) for shapes in sizes.values()],
         "zero_row": [replace(x, pattern=(0,) * row + (1, 3, 2) * row)],
     }
-    inputs = {"bound": build.subject.tolerance.get("round_trip", ROUND_TRIP_ERROR)}
-    inputs["is_packed"] = build.subject.module is not None
+    bound = build.subject.tolerance.get("round_trip", ROUND_TRIP_ERROR)
+
+    def case(op: str, program: Program, operand: Operand, *simpler: Case) -> Case:
+        told = replace(operand, described=f"of {operand.dtype} and shape {operand.shape}")
+        options: dict[str, Any] = {"rules": _ALONE, "raw": ("x",), "simpler": lambda: simpler}
+        return Case({"x": told, "bound": bound}, (), op, program, cause="wrap", **options)
+
+    # A packed weight's own shape and dtype mean nothing.
+    programs: list[Program] = [round_trip] if build.subject.module else [same_form, round_trip]
+    simplest = [case("random", program, x) for program in programs]
     for op, operands in tensors.items():
-        for operand in filter(build.accepts, operands):
-            told = replace(operand, described=f"of {operand.dtype} and shape {operand.shape}")
-            # Another sort of tensor is then no second fault.
-            first = Case(
-                {"x": x, **inputs}, (), "random", round_trip, {}, _ALONE, ("x",), cause="wrap"
-            )
-            simpler = None if operand == x else lambda first=first: [first]
-            yield replace(first, inputs={"x": told, **inputs}, op=op, simpler=simpler)
+        for operand, program in itertools.product(filter(build.accepts, operands), programs):
+            yield case(op, program, operand, *(simplest if operand != x else ()))
 
 
-_ALONE = Rules(oracle=False, inheritable=False)
+def same_form(subject: TensorSide, x: Tensor) -> Yields:
+    form = {"shape": str(x.shape), "dtype": x.dtype}
+    wrapped = subject.wrap(x)
+    yield Same({"shape": str(wrapped.shape), "dtype": wrapped.dtype}, form)
 
 
 @tensor_law("dispatch.round_trip", _tensors, packed=True, lanes=WITH_DATA, when=has_data)
-def round_trip(subject: TensorSide, x: Tensor, bound: float, is_packed: bool) -> Yields:
+def round_trip(subject: TensorSide, x: Tensor, bound: float) -> Yields:
     """Unwrapping gives back what was wrapped, to within the subject's rounding.
 
     The other laws give plain torch the rounded values, so only this one sees the rounding.
     """
     original = x.clone()
-    wrapped = subject.wrap(x)
-    yield Same(is_packed or str(wrapped.shape), is_packed or str(original.shape))
-    unwrapped = subject.values(wrapped)
-    yield Same((unwrapped.shape, unwrapped.dtype), (original.shape, original.dtype))
-    yield Same(is_packed or wrapped.dtype, is_packed or original.dtype)
+    unwrapped = subject.values(subject.wrap(x))
+    yield Same(unwrapped.shape, original.shape)
+    yield Same(unwrapped.dtype, original.dtype)
     demand_close(unwrapped, original, bound)
     yield Same(x, original)
 
