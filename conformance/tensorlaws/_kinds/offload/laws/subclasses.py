@@ -105,7 +105,7 @@ class Scaled(nn.Parameter):
 
 @scenario(lanes=["cpu"])  # plain torch may itself drop attributes in a move to another device
 def parameter_with_attributes(subject: Engine) -> Steps:
-    layer = Layer(
+    layer: Any = Layer(
         lambda self, x: x @ self.p * self.p.factor + self.q * self.q.factor,
         p=Scaled(weight(32, 32).detach()),
         q=weight(32),

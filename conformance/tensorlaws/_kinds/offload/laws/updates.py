@@ -69,7 +69,7 @@ def of_optimizers(trial: EngineTrial, implementations: bool = True) -> Iterator[
 
 def _partly_trained() -> Net:
     """One of its parameters is frozen, and one is not used."""
-    layer = Layer(lambda self, x: self.used(x), used=linear(), unused=weight(8))
+    layer: Any = Layer(lambda self, x: self.used(x), used=linear(), unused=weight(8))
     layer.used.bias.requires_grad_(False)
     return Net(layer)
 
