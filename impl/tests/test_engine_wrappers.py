@@ -126,6 +126,7 @@ def test_saving_loading_and_removing(device, kind, budget):
     weight, classes = model[0].weight, type(model[0].weight)
     handle = offload(model, device, budget, example_inputs=x)
     assert model[0].weight is weight and isinstance(weight, classes) and weight.device == device
+    del weight  # quanto replaces it on loading, and a reference would keep its chunk
     want = quantized(kind).to(device)(x)
     assert_same(model(x), want)
     if kind != "quanto_int8":  # which cannot be copied without offloading either
