@@ -88,7 +88,8 @@ def keeps_span(make: Any, build: Any, span: int) -> None:
 def _without_values(trial: RecorderTrial) -> Iterator[Case]:
     floats = [MEDIUM, f"{MEDIUM}.view(100, -1).t()[1:]", f"{MEDIUM}.requires_grad_()"]
     whole, last = (Expression(path, ("inputs",)) for path in ("inputs", "inputs[-1]"))
-    cases = replace(_excess(trial), simpler=(holding_inputs(trial), giving_ones(trial)))
+    simpler = holding_inputs(trial), giving_ones(trial)
+    cases = replace(_excess(trial), program=copies_nothing, simpler=simpler)
     yield from cases.each("none", [*floats, f"{MEDIUM}.long()"], ["none"], not_kept=whole)
     yield from cases.each("integers", floats, ["integers"], not_kept=whole)
     mixed = cases.one("integers", f"({given.X}, {MEDIUM})", "integers", not_kept=last)
