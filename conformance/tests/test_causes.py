@@ -87,8 +87,8 @@ def test_unrelated_bugs_give_one_entry_each_at_their_handlers(check):
     assert "returned, then unwrap raised RuntimeError" in sliced["message"]
     for head in heads:
         code = [line for line in head["script"].splitlines() if line and line[0] != "#"]
+        assert len(code) <= 25, head["script"]
         assert not any(word in line for line in code for word in ("tensorlaws", "subjects", "/"))
-    assert max(len(head["script"].splitlines()) for head in heads) < 50
 
 
 def test_the_sound_library_conforms(check):
@@ -103,7 +103,7 @@ def test_a_script_fails_until_the_bug_is_mended(check):
 
 
 def test_a_crash_in_a_shared_op_is_headed_by_that_op(check):
-    _, [head] = check("plain source", laws=["dispatch.in_place", "programs.view_then_write"])
+    _, [head] = check("plain source", laws=["dispatch.in_place", "dispatch.out", "*.state_dict"])
     assert (head["op"], head["verdict"], blamed_function(head)) == ("copy", "crash", "copy")
 
 
