@@ -13,38 +13,42 @@ from pathlib import Path
 HERE = Path(__file__).parent
 REPORTS = Path("reports", "field")
 
-_COPIES = "lifecycle.to_* lifecycle.clone_and_detach lifecycle.deepcopy lifecycle.pickle"
-_FILES = "lifecycle.save lifecycle.state_dict lifecycle.set_*"
+TRIALS = sorted(path.name.removesuffix("_subjects.py") for path in HERE.glob("*_subjects.py"))
+ON_SIM = ("torchao_offload", "diffusers")  # with one device, these move nothing
 
-# Each file of adapters, and the laws of its fast part.
-TRIALS = {
-    "torchao": "dispatch.round_trip dispatch.keyword_arguments layout.copies_do_not_alias "
-    "lifecycle.to_dtype autograd.frozen_operand",
-    "quanto": f"dispatch.own_shapes dispatch.in_place programs.op_then_op {_FILES}",
-    "bitsandbytes": "lifecycle.*",
-    "torch": "layout.conj_and_neg_bits layout.computed_values autograd.bookkeeping",
-    "dtensor": "dispatch.own_shapes layout.reshape_in_place",
-    "deepspeed_tensor": f"dispatch.whole_results {_COPIES} {_FILES}",
-    "deepspeed_recorder": "recorder.*",
-    "colossalai_tensor": "devices.* dispatch.own_shapes layout.view_* layout.reshape_in_place "
-    "layout.conj_and_neg_bits lifecycle.module_to lifecycle.deepcopy",
-    "colossalai_state": "state.*",
-    "accelerate": "offload.layers",
-    "fsdp2": "offload.layers offload.backward",
-    "dtensor_ranks": "ranks.single_process",
+# The trials that have a baseline, with the subject (or all, for "") and the laws that it covers.
+FAST = {
+    "torchao": ("torchao_int8", "dispatch.keyword_arguments lifecycle.to_dtype lifecycle.set_data"),
+    "quanto": ("quanto_activation", "dispatch.own_shapes"),
+    "bitsandbytes": ("bitsandbytes_4bit", "lifecycle.pickle lifecycle.state_dict"),
+    "torch": ("two_tensor", "layout.conj_and_neg_bits"),
+    "async_collective": ("", "layout.reshape_in_place"),
+    "deepspeed_tensor": ("", "lifecycle.to_device lifecycle.clone_and_detach"),
+    "deepspeed_recorder": ("", "recorder.values recorder.snapshot recorder.containers"),
+    "colossalai_tensor": ("colossalai_profiler_meta", "devices.propagation layout.view_strides"),
+    "colossalai_state": ("", "state.copy_payload"),
+    "accelerate": ("", "offload.subclasses"),
 }
 
 
-def run(name: str, fast: bool, update: bool) -> bool:
-    command = [sys.executable, "-m", "tensorlaws", "check", str(HERE / f"{name}_subjects.py")]
+def check(name: str, subject: str, *options: str) -> int:
+    target = str(HERE / f"{name}_subjects.py") + (f":{subject}" if subject else "")
+    command = [sys.executable, "-m", "tensorlaws", "check", target, *options]
+    command += ["--device", "sim" if name in ON_SIM else "cpu"]
     command += ["--json", str(REPORTS / f"{name}.json"), "--html", str(REPORTS / f"{name}.html")]
-    if fast or update:
-        command += [f"--law={law}" for law in TRIALS[name].split()]
-        baseline = str(HERE / "baselines" / f"{name}.json")
-        command += ["--save-baseline"] if update else ["--strict-baseline", "--baseline"]
-        command.append(baseline)
     print(f"\n== {name}", flush=True)
-    return subprocess.run(command).returncode in ((0,) if fast and not update else (0, 1))
+    return subprocess.run(command).returncode
+
+
+def succeeds(name: str, fast: bool, update: bool) -> bool:
+    if not (fast or update):
+        return check(name, "") in (0, 1)
+    subject, laws = FAST[name]
+    options = ["--no-scripts", *(f"--law={law}" for law in laws.split())]
+    baseline = str(HERE / "baselines" / f"{name}.json")
+    if update:
+        return check(name, subject, *options, "--save-baseline", baseline) in (0, 1)
+    return check(name, subject, *options, "--strict-baseline", "--baseline", baseline) == 0
 
 
 def main() -> int:
@@ -53,10 +57,11 @@ def main() -> int:
     parser.add_argument("--fast", action="store_true", help="check the fast part only")
     parser.add_argument("--update", action="store_true", help="save the fast part's baselines")
     args = parser.parse_args()
-    if unknown := [name for name in args.names if name not in TRIALS]:
-        parser.error(f"no trial is named {unknown[0]}")
+    trials = list(FAST) if args.fast or args.update else TRIALS
+    if unknown := [name for name in args.names if name not in trials]:
+        parser.error(f"{unknown[0]} is not among these trials: {', '.join(trials)}")
     REPORTS.mkdir(parents=True, exist_ok=True)
-    failed = [name for name in args.names or TRIALS if not run(name, args.fast, args.update)]
+    failed = [name for name in args.names or trials if not succeeds(name, args.fast, args.update)]
     if not (args.names or args.fast or args.update):
         print("\n== docs/findings.md", flush=True)
         if subprocess.run([sys.executable, str(HERE / "confirm.py")]).returncode:
