@@ -24,7 +24,7 @@ BALANCED_ROWS = 1220
 PLAIN = OffloadSubject(
     name="plain",
     manage=lambda module, device, budget: module.to(device),
-    master_optimizer=WithMasters,
+    master_optimizer=WithMasters,  # type: ignore[arg-type]
 )
 
 
