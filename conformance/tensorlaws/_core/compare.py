@@ -169,8 +169,8 @@ class Comparison:
         came, right = _items(got), _items(want)
         if came.keys() != right.keys():
             return _in_keys(came, right, path)
-        found = (self.first(came[key], right[key], path + step_to(key)) for key in right)
-        return next(filter(None, found), None)
+        parts = (self.first(came[key], right[key], path + step_to(key)) for key in right)
+        return next(filter(None, parts), None)
 
     def _same(self, got: Any, want: Any) -> bool:
         if got is want or bool(got == want):

@@ -61,7 +61,7 @@ class Wrapper(Tensor):
         return cls(inner["held"])
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         held_args, held_kwargs = tree_map_only(cls, lambda t: t.held, (args, kwargs))
         result = tree_map_only(Tensor, cls, op(*held_args, **held_kwargs))

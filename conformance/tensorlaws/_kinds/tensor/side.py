@@ -40,7 +40,7 @@ class TensorSide(Side[TensorSubject]):
         self._rounds_a_view = False
         self.comparison.chained = case.rules.flags
         if tolerance := self.adapter.tolerance:
-            given = [tolerance[op] for op in (case.op, *case.ops) if op in tolerance]
+            given = [tolerance[op] for op in (case.op or "", *case.ops) if op in tolerance]
             self.comparison.tolerance = max(given, default=tolerance.get("*")) or None
 
     # What the runner asks for
@@ -161,7 +161,7 @@ class TensorSide(Side[TensorSubject]):
 
     @classmethod
     def oracle_key(cls, trial: TensorTrial, case: Case) -> object:
-        held = [trial.cache.get(_operand_key(case, name)) for name in case.wrap]
+        held: list[Any] = [trial.cache.get(_operand_key(case, name)) for name in case.wrap]
         if None in held:
             return None
         changed = [n for n, h in zip(case.wrap, held, strict=True) if h.rounding or h.requires_grad]

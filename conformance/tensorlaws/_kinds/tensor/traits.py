@@ -113,8 +113,8 @@ def round_trip(subject: TensorSubject, plain: Tensor) -> Held:
         # No fault of the case's op: dispatch.round_trip reports it, once.
         problem = f"unwrap(wrap(x)), for {_told(plain)}, raised {summary(error)}"
         raise Refused(problem, whole=True) from error
-    if problem := _other_form(held, plain):
-        raise Wrong(f"unwrap(wrap(x)) {problem}", "wrap", whole=True)
+    if form := _other_form(held, plain):
+        raise Wrong(f"unwrap(wrap(x)) {form}", "wrap", whole=True)
     if held.equal(given) or bool((held.eq(given) | (held.isnan() & given.isnan())).all()):
         return Held(None, 0, wrapped.requires_grad)
     rounding = 0.0

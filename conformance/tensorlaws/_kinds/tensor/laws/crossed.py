@@ -37,7 +37,8 @@ def _wraps(cases: CaseBuilder, call: Call, varied: str) -> list[tuple[str, ...]]
 @tensor_law("layout.computed_values")
 def computed_values(cases: CaseBuilder) -> Iterator[Case]:
     """An op gives the right result when any operand is sliced, permuted, expanded or negated."""
-    calls = [(call, None) for call in cases.each(cases.everything)]
+    # Each call, with the one layout that it is there for, or None for all.
+    calls: list[tuple[Call, str | None]] = [(call, None) for call in cases.each(cases.everything)]
     lines = list(itertools.chain(*cases.wanted(cases.everything).values()))
     if cases.accepts(cases.operand(_IMAGES)):
         calls += [(c, "channels-last") for line in lines for c in cases.fitting(line, [_IMAGES])]

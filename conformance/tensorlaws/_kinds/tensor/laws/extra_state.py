@@ -59,10 +59,8 @@ def _kept_calls(cases: CaseBuilder) -> Iterator[Case]:
                     f"keeps names {op!r}, which is no op: reports show their names"
                 )
             calls = [call for entry in opinfo.entries()[op] for call in cases.sampled(entry, 3)]
-        pure = (
-            found[0] for call in calls if not call.writes and (found := giving_one_tensor(call))
-        )
-        found = [_kept(cases, call) for call in pure if cases.as_weight(call)]
+        pure = filter(None, (giving_one_tensor(call) for call in calls if not call.writes))
+        found = [_kept(cases, call) for call, _ in pure if cases.as_weight(call)]
         yield from found or [Case(op=op, program=nothing_fits)]
 
 
@@ -122,7 +120,7 @@ def variants(cases: CaseBuilder) -> Iterator[Case]:
 
         options: dict[str, Any] = {"setting": {"variant": number}, "simpler": simpler}
         options["cause"] = f"{call.op} of variant {number}"
-        program = write_to_variant if call.writes else variant_alone
+        program: Any = write_to_variant if call.writes else variant_alone
         yield cases.case(call, (), program=program, raw=("x",), **options)
         if others:
             yield cases.case(call, (*others,), program=program, raw=("x",), **options)
@@ -138,8 +136,8 @@ def _x_alone(cases: CaseBuilder) -> list[Case]:
 @tensor_law("lifecycle.set_state", _x_alone, lanes=WITH_DATA, when=_has_state)
 def set_state(subject: TensorSide, x: Tensor) -> Yields:
     """Assigning to an attribute that is part of the extra state changes that state."""
-    items = subject.state(x).items()
-    new = {k: torch.zeros_like(v) for k, v in items if torch.is_tensor(v) and getattr(x, k, 0) is v}
+    attributes = {k: v for k, v in subject.state(x).items() if getattr(x, k, None) is v}
+    new = {k: torch.zeros_like(v) for k, v in attributes.items() if torch.is_tensor(v)}
     assign(x, new)
     yield Same({name: subject.state(x)[name] for name in new}, new)
 

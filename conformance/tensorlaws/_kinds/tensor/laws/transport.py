@@ -132,7 +132,7 @@ def safetensors(x: Tensor) -> Yields:
 def _pair(cases: CaseBuilder) -> list[Case]:
     copying = cases.alone(build("copy: x.copy_(other=y)", cases.shape, cases.dtype), ("x", "y"))
     simpler = [copying, *pickled(cases)].copy
-    options = {"wrap": ("x", "y"), "promises": ("in-place",), "simpler": simpler}
+    options: dict[str, Any] = {"wrap": ("x", "y"), "promises": ("in-place",), "simpler": simpler}
     return [cases.of_x(None, inputs={"y": cases.x}, **options)]
 
 
