@@ -177,7 +177,11 @@ class ComparesTheIndex(Tagged):
         return super().call(func, types, args, kwargs)
 
 
-@reported("Project-MONAI/MONAI/issues/8046", ComparesTheIndex)
+@reported(
+    "Project-MONAI/MONAI/issues/8046",
+    ComparesTheIndex,
+    caught=("dispatch.own_shapes", "__getitem__"),
+)
 def numpy_index_raises(subject, device):
     assert subject.wrap(weight())[np.arange(2)].shape == (2, 2)
 

@@ -58,7 +58,7 @@ def catches(report, law, lane, ops=()):
 
     def failures(subject, ops):
         target = f"{inspect.getfile(report.check)}:{subject.name}"
-        results = supervisor.run(Job(target, subject.name, law, lane, ops=ops))
+        results = supervisor.run(Job(target, subject.name, law, lane, ops=ops, scripts=False))
         return [result for result in results if result.verdict in FAULTS]
 
     found = failures(report.faulty, ops)[:5]
