@@ -28,6 +28,7 @@ from tensorlaws._kinds.tensor.traits import traits_of
 from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
 
 _OPTIONS: dict[str, Any] = {"patience": 20, "lanes": ("cpu", "cuda"), "when": has_data}
+_FEW_OPS = ("add", "clone", "copy", "linear", "sub", "sum", "t", "tanh", "to")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,15 +55,27 @@ class Together(Fragment):
 
     @functools.cached_property
     def source(self) -> str:
-        writes = [call.written_out for call in self.calls if call.writes]
-        results = ", ".join(call.written_out for call in self.calls if not call.writes)
-        return "\n".join([*writes, f"return [{results}]"])
+        lines = [call.written_out for call in self.calls if call.writes]
+        pure = [call.written_out for call in self.calls if not call.writes]
+        # After a graph break the compiler reads the rest of the function again, which is quadratic.
+        # After one inside a loop it compiles each function of the loop by itself.
+        groups = (", ".join(pure[start : start + 12]) for start in range(0, len(pure), 12))
+        functions = ", ".join(f"lambda: [{group}]" for group in groups)
+        lines += ["results = []", f"for group in [{functions}]:", "    results += group()"]
+        return "\n".join([*lines, "return results"])
 
 
 def _one_call_of_each_op(cases: CaseBuilder, lines: list[str]) -> Iterator[Call]:
+    # The compiler traces no wrapper that lacks the flatten protocol: it runs each op eagerly.
+    kind = traits_of(cases.trial).kind
+    few = (
+        cases.trial.is_quick
+        and has_torch_dispatch(kind)
+        and not hasattr(kind, "__tensor_flatten__")
+    )
     for op, own in cases.wanted(lines).items():
         calls = [call for call in cases.each(own) if "mask" not in call.inputs or len(own) < 3]
-        if op not in catalog.NEED_VALUES:
+        if op not in catalog.NEED_VALUES and (op in _FEW_OPS or not few):
             picked = cases.trial.some(calls, 1, "compiled", op)
             # Gradients are summed over a graph, so one NaN would hide the rest.
             yield from map(Call.positive, picked + [c for c in calls[1:2] if op == "linear"])
@@ -97,7 +110,9 @@ def _batched(
         wrap = cases.as_weight(call)
         case = make(call, wrap)
         case.simpler = [eager(call, wrap), trivial].copy
-        case.batch = batches.setdefault(call.inputs["x"], Batch(merge, trivial))
+        # Dynamo fails on these attributes of most subclasses, and splitting a large graph is dear.
+        key = call.op if call.op in ("data", "T", "mT") else call.inputs["x"]
+        case.batch = batches.setdefault(key, Batch(merge, trivial))
         case.batch.cases.append(case)
         yield case
 
