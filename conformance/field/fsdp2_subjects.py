@@ -3,10 +3,18 @@
 from collections import Counter
 
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from tensorlaws import OffloadSubject
+
+
+def layers_of(module):
+    """The modules in a Sequential, at any depth, or else the module itself."""
+    if not isinstance(module, nn.Sequential):
+        return [module]
+    return [layer for child in module for layer in layers_of(child)]
 
 
 def manage(module, device, budget):
@@ -14,7 +22,8 @@ def manage(module, device, budget):
         "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
         "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda"),
     }
-    layers = [layer for part in module.children() for layer in part.children()]
+    blocks = [block for part in module.children() for block in part.children()]
+    layers = [layer for block in blocks for layer in layers_of(block)]
     users = Counter(p for layer in layers for p in layer.parameters())
     for layer in layers:
         # A weight that two layers share must be in one group: the root's.
