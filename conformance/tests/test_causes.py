@@ -80,7 +80,7 @@ def status_of(result):
 
 
 def test_unrelated_bugs_give_one_entry_each_at_their_handlers(check):
-    status, heads = check("scale", "slice", "alpha", "cast")
+    status, heads = check("scale", "slice", "alpha", "cast", laws=[*SOME_LAWS, "dispatch.in_place"])
     assert status == 1
     assert sorted(map(blamed_function, heads)) == ["cast", "copy", "cut", "product"]
     [sliced] = [head for head in heads if blamed_function(head) == "cut"]

@@ -58,7 +58,7 @@ def test_a_report_holds_no_path_of_the_checkout(run, tmp_path, monkeypatch):
     monkeypatch.setattr("tensorlaws._report.scripts.write", lambda results: None)
     run("check", CLONES, "--law", "recorder.flags", "--json", tmp_path / "report.json")
     text = (tmp_path / "report.json").read_text()
-    assert "command_subjects.py" in text
+    assert "from command_subjects import Clones" in text
     assert str(SUBJECTS.parent) not in text
 
 
