@@ -18,6 +18,24 @@ def _flag(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     return _c(f"_get_{name}"), _c(f"_set_{name}")
 
 
+def _old_precision_flag(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """torch refuses to read these once its newer settings for the same thing disagree."""
+    get, put = _flag(name)
+
+    def read() -> Any:
+        try:
+            return get()
+        except RuntimeError:
+            return None
+
+    return read, lambda value: value is None or put(value)
+
+
+def _precision(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    get, put = _c("_get_fp32_precision_getter"), _c("_set_fp32_precision_setter")
+    return partial(get, backend, op), partial(put, backend, op)
+
+
 def _stack(size: Callable[[], int], pop: Callable[[], Any]) -> tuple[Any, Any]:
     def restore(wanted: int) -> None:
         while size() > wanted:
@@ -70,8 +88,10 @@ SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     ),
     *_autocast("cpu"),
     *_autocast("cuda"),
-    *map(_flag, ["float32_matmul_precision", "mkldnn_enabled", "cudnn_enabled", "cudnn_benchmark"]),
-    *map(_flag, ["cudnn_deterministic", "cudnn_allow_tf32"]),
+    *map(_flag, ["mkldnn_enabled", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"]),
+    *map(_old_precision_flag, ["float32_matmul_precision", "cudnn_allow_tf32"]),
+    _precision("generic", "all"),
+    *(_precision(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv")),
     (_c("_get_flash_sdp_enabled"), _c("_set_sdp_use_flash")),
     (_c("_get_math_sdp_enabled"), _c("_set_sdp_use_math")),
     (
