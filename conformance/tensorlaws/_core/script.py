@@ -116,7 +116,7 @@ class _Writer:
         elif self.case.ranks:
             check = _ON_RANKS.format(ranks=self.case.ranks, check=textwrap.indent(check, "    "))
             self._import("tempfile")
-        imports = sorted(definitions.imports, key=lambda line: (line[0] == "f", line))
+        imports = _joined(sorted(definitions.imports, key=lambda line: (line[0] == "f", line)))
         if definitions.folders:
             paths = f"import sys\n\nsys.path += {list(definitions.folders)}"
             imports = [paths, *(line for line in imports if line != "import sys")]
@@ -329,6 +329,15 @@ class _OnHost(ast.NodeTransformer):
             del node.args[0]
             return node if node.args or node.keywords else node.func.value  # type: ignore[attr-defined]
         return node
+
+
+def _joined(imports: list[str]) -> list[str]:
+    """With one line for all the names from a module."""
+    lines: dict[str, str] = {}
+    for line in imports:
+        module, _, name = line.partition(" import ")
+        lines[module] = f"{lines[module]}, {name}" if module in lines else line
+    return list(lines.values())
 
 
 def _yields_in_order(body: list[ast.stmt]) -> bool:

@@ -52,7 +52,9 @@ def locate(
         for entry, handler in own:
             file, _, line = (failure.finding.blame or ":0").rpartition(":")
             if file == handler.frame.file and handler.frame.line == int(line):
-                return _location(side.case, entry, handler.name, handler, len(own))
+                # A wrong answer from the same handler is most often another bug.
+                cause = f"an error in {handler.name}: {handler.frame.text[:80]}"
+                return _location(side.case, entry, cause, handler, len(own))
     else:
         suspects = {h.name: (entry, h) for entry, h in own if _is_suspect(entry, side.case)}
         if len(suspects) == 1:

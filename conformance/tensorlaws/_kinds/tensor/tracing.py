@@ -153,13 +153,15 @@ class Handler:
 
 def handler_of(entry: Activation, general: set[Line]) -> Handler:
     """The function or the branch that dealt with an entry's op."""
-    op_name = getattr(entry.op, "__name__", "").partition(".")[0].strip("_")
+    op_name = getattr(entry.op, "__name__", "").partition(".")[0].strip("_") or None
     activation = entry
     while True:
+        # The hook itself may call a handler by name. What a handler calls by name is its helper.
+        name = op_name if activation.op is not None else None
         chosen = [
             callee
             for callee in activation.callees
-            if callee.looked_up or (op_name and op_name in callee.code.co_name.split("_"))
+            if callee.looked_up or name in callee.code.co_name.split("_")
             if callee.all_lines() - general
         ]
         if not chosen:
