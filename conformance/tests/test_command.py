@@ -209,7 +209,7 @@ def test_a_death_costs_one_result(run, name, options, death):
     assert [(r["op"], r["verdict"]) for r in results if r["verdict"] != "pass"] == [
         ("bits", "crash")
     ]
-    assert results[-1]["law"] == "recorder.snapshot"
+    assert results[-1]["law"] == "recorder.identity"
 
 
 def test_two_workers_give_the_report_of_one(run):

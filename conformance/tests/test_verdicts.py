@@ -228,7 +228,7 @@ OPTIONS = {
 }
 
 
-@hypothesis.settings(max_examples=6, derandomize=True, deadline=None, database=None)
+@hypothesis.settings(max_examples=6, derandomize=True, deadline=None, phases=["generate"])
 @hypothesis.given(
     base=st.sampled_from(["empty_subclass", "sound_wrapper"]),
     options=st.fixed_dictionaries({"shapes": OPTIONS.pop("shapes")}, optional=OPTIONS),
@@ -239,7 +239,7 @@ def test_a_sound_subject_has_no_fault_whatever_its_options(tmp_path_factory, bas
     written = ", ".join(f"{name}={value}" for name, value in options.items())
     path.write_text(ADAPTER.format(base=base, options=written))
     try:
-        [described] = supervisor.describe(str(path), "cpu")
+        [described] = supervisor.describe(f"{path}:drawn", "cpu")
         cheap = [law for law in described["laws"] if not law.startswith(("compile", "distrib"))]
         jobs = [Job(described["target"], "drawn", law, "cpu", ops=(*ops, "")) for law in cheap]
         results = [result for job in jobs for result in supervisor.run(job)]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tensorlaws._core.case import Batch, Case, Fragment, Group
 from tensorlaws._core.compare import Same
+from tensorlaws._core.findings import Unfit
 from tensorlaws._kinds.tensor import catalog
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
@@ -66,19 +67,22 @@ class Together(Fragment):
 
 
 def _one_call_of_each_op(cases: CaseBuilder, lines: list[str]) -> Iterator[Call]:
-    # The compiler traces no wrapper that lacks the flatten protocol: it runs each op eagerly.
-    kind = traits_of(cases.trial).kind
-    few = (
-        cases.trial.is_quick
-        and has_torch_dispatch(kind)
-        and not hasattr(kind, "__tensor_flatten__")
-    )
     for op, own in cases.wanted(lines).items():
         calls = [call for call in cases.each(own) if "mask" not in call.inputs or len(own) < 3]
-        if op not in catalog.NEED_VALUES and (op in _FEW_OPS or not few):
+        if op not in catalog.NEED_VALUES:
             picked = cases.trial.some(calls, 1, "compiled", op)
             # Gradients are summed over a graph, so one NaN would hide the rest.
             yield from map(Call.positive, picked + [c for c in calls[1:2] if op == "linear"])
+
+
+def traced_whole(subject: TensorSide, call: Op, x: Tensor, backend: str) -> Yields:
+    """If a subject breaks the graph at every op, each op costs a compile and then runs eagerly."""
+    yield call(x)
+    try:
+        subject.compile(call, backend=backend, fullgraph=True)(x)
+    except Exception as error:
+        why = "the compiler cannot trace the subject whole, so the quick profile compiles few ops"
+        raise Unfit(why, whole=True) from error
 
 
 def _batched(
@@ -105,6 +109,7 @@ def _batched(
     trivial = replace(
         make(clone, ("x",)), cause="the compiler", simpler=[eager(clone, ("x",))].copy
     )
+    probe = _case(clone, ("x",), traced_whole, {"backend": "eager"})
     batches: dict[Any, Batch] = {}
     for call in calls:
         wrap = cases.as_weight(call)
@@ -112,7 +117,8 @@ def _batched(
         case.simpler = [eager(call, wrap), trivial].copy
         # Dynamo fails on these attributes of most subclasses, and splitting a large graph is dear.
         key = call.op if call.op in ("data", "T", "mT") else call.inputs["x"]
-        case.batch = batches.setdefault(key, Batch(merge, trivial))
+        first = probe if cases.trial.is_quick and call.op not in _FEW_OPS else trivial
+        case.batch = batches.setdefault((key, first), Batch(merge, first))
         case.batch.cases.append(case)
         yield case
 
