@@ -53,6 +53,8 @@ def gradient_case(cases: CaseBuilder, call: Call, wrap: tuple[str, ...], leaves:
 def _differentiable_calls(cases: CaseBuilder) -> Iterator[Case]:
     for call in cases.each_and_sampled(cases.pure, lambda entry: entry.supports_autograd):
         leaves, is_sample = floats_of(call), "x" not in call.inputs
+        if not leaves:
+            continue
         if is_sample and len(leaves) > 1 and not _has_derivatives(call, leaves):
             leaves = leaves[:1]
         for wrap in cases.main_positions(call) if is_sample else cases.positions(call):
