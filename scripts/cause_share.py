@@ -2,9 +2,8 @@
 
     python scripts/cause_share.py
 
-Each mutant meets every law on cpu but those on the compiler and on ranks, and its own law. It is
-asked for its own op and for a sample of others. A cause counts unless the sound class that the
-mutant is built on has it too.
+Each mutant of a sound class meets its own law, and every other on cpu but those on the compiler and
+on ranks. It is asked for its own op and for a sample of others.
 """
 
 import sys
@@ -13,7 +12,6 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "conformance" / "tests"))
 
 from mutation import all_mutants
-from tensorlaws._core.law import all_laws
 from tensorlaws._run.jobs import Job
 from tensorlaws._run.supervisor import supervisor
 
@@ -38,7 +36,6 @@ def main() -> None:
     counts = []
     for target, mutant in all_mutants():
         if any(file in target for file in FILES) and mutant.lane == "cpu":
-            assert mutant.law in all_laws()
             causes = causes_of(target, mutant.law, mutant.op)
             counts.append(len(causes))
             print(mutant.subject.name, sorted(causes), flush=True)

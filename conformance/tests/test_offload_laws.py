@@ -111,7 +111,9 @@ def test_an_engine_that_refuses_every_call_passes_nothing(device):
             # Each refusal on ranks costs new processes, so a few ops stand for the others.
             ops = ("Linear/2", "own_*/2", "weights/2", "2_to_1") * law.id.startswith("ranks.")
             results = run(name, law.id, device.type, ops=ops)
-            assert [r for r in results if r.verdict not in ("unsupported", "not_exercised")] == []
+            # It leaves the whole model on the device, which the law on the budget rightly finds.
+            right = ["unsupported", "not_exercised"] + ["wrong"] * (law.id == "offload.budget")
+            assert [r for r in results if r.verdict not in right] == []
 
 
 @pytest.mark.lanes("sim", "cuda")

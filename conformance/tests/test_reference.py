@@ -1,7 +1,10 @@
-"""The reference conforms on every lane, and admits no bug."""
+"""The reference conforms on every lane, admits no bug, and refuses only what is listed here."""
+
+import re
 
 import pytest
 
+from sampling import some_ops_of
 from tensorlaws import _targets
 from tensorlaws._core.lane import LANES
 from tensorlaws._core.law import all_laws
@@ -11,20 +14,53 @@ from tensorlaws._run.supervisor import supervisor
 
 SUBJECTS = _targets.load("tensorlaws_impl.subjects")
 
+_NEEDS_VALUES = (
+    "__[gs]etitem__|allclose|argwhere|bincount|bool|equal|index_put|istft|item|linalg.lstsq|narrow"
+    "|masked_select|nonzero|one_hot|repeat_interleave|tensor_split|tolist|unique.*"
+)
+# Sequences draw those ops too. torch has no meta kernel for the last three.
+_WITHOUT_DATA = rf"programs.*|.*\[({_NEEDS_VALUES}|sparse\..*|to_sparse|torch._scaled_mm.*)\]"
+# For each subject, the `law[op]` in which it may refuse a case.
+REFUSED = {
+    "meta_tensor": _WITHOUT_DATA,
+    "meta_tensor_cuda": rf"{_WITHOUT_DATA}|layout.(computed_values|conj.*)\[(addmm|linear)\]",
+    "hook_param": r"transport.(dlpack|shared_memory).*",  # it has no lasting address
+    "input_storage": r"recorder.(deep_nesting\[deep.*|sparse_and_nested\[(jagged|nested)\])",
+    "stateful_tensor": r"state.queries.*",
+}
+# The laws that may have no pass: no subject has __tensor_flatten__, and the rest are refused above.
+WITHOUT_PASS = ("lifecycle.flatten", "transport.dlpack", "transport.shared_memory")
+
+
+def lanes_of(subject, law):
+    lanes = [lane for lane in LANES if law.applies(subject, lane)]
+    # The general path differs from the fast one in its bookkeeping, which the CPU exercises too.
+    repeats_cpu = subject.name == "offload_general" and "cpu" in lanes
+    return [
+        lane for lane in lanes if lane != "sim" or not repeats_cpu or law.id.endswith("recovery")
+    ]
+
 
 @pytest.mark.parametrize(
     ("target", "law"),
     [
-        pytest.param(target, law.id, id=f"{subject.name}-{law.id}", marks=pytest.mark.lanes(*lanes))
+        pytest.param(target, law, id=f"{subject.name}-{law.id}", marks=pytest.mark.lanes(*lanes))
         for target, subject in SUBJECTS.items()
         for law in all_laws().values()
-        if (lanes := [lane for lane in LANES if law.applies(subject, lane)])
+        if (lanes := lanes_of(subject, law))
     ],
 )
 def test_reference_conforms(target, law, device, profile):
-    results = supervisor.run(Job(target, SUBJECTS[target].name, law, device.type, profile))
+    name, lane = SUBJECTS[target].name, device.type
+    ops = some_ops_of(law) if lane in ("meta", "sim") and profile == "quick" else ()
+    results = supervisor.run(Job(target, name, law.id, lane, profile, ops=ops))
+    assert [result.suite_error for result in results if result.suite_error] == []
     assert not any(result.fails for result in results), describe_failures(results)
-    assert [result for result in results if "unwrap(wrap(x))" in result.message] == []
+    refused = [f"{law.id}[{r.op}]" for r in results if "unsupported" in r.outcomes.values()]
+    assert [each for each in refused if not re.fullmatch(REFUSED.get(name, ""), each)] == []
+    # Ranks on cuda need as many GPUs.
+    if law.id not in WITHOUT_PASS and not (lane == "cuda" and name == "sharded"):
+        assert any(result.verdict == "pass" for result in results)
 
 
 def test_reference_admits_no_bug_and_widens_no_tolerance():

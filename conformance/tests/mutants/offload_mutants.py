@@ -190,7 +190,9 @@ def streaming(name, waits=True, holds=True, always_releases=True, pins_each=Fals
         streams = torch.get_device_module(device)
         side = streams.Stream()
         for layer in owners(module):
-            homes = dict(layer.named_parameters())
+            for key, buffer in layer.named_buffers(recurse=False):
+                setattr(layer, key, buffer.to(device))
+            homes = dict(layer.named_parameters(recurse=False))
             for key, p in homes.items():
                 homes[key] = p.detach().pin_memory() if pins_each else p.detach()
                 delattr(layer, key)

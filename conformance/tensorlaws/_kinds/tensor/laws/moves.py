@@ -50,7 +50,7 @@ def module_moved(subject: TensorSide, x: Tensor) -> Yields:
 
 
 def moved_layer_computes(subject: TensorSide, x: Tensor, a: Tensor) -> Yields:
-    yield subject.linear(x).to("cpu").to(subject.device)(a)
+    yield subject.linear(x).to("cpu").to(subject.device)(a.to(subject.device))
 
 
 @tensor_law("moves.whole", packed=True, lanes=ACCELERATORS)
