@@ -47,12 +47,12 @@ def check(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on all code, and mypy and import-linter on the source."""
-    install(session, "ruff", "mypy", "import-linter")
+    install(session, "ruff", "mypy", "import-linter>=2.18")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     for package in ("conformance", "impl"):
-        session.run("lint-imports", "--config", f"{package}/.importlinter")
+        session.run("lint-imports", f"{package}/.importlinter")
 
 
 @nox.session
