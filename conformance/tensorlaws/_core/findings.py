@@ -7,7 +7,7 @@ import re
 import sysconfig
 import textwrap
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import ClassVar, NamedTuple
@@ -125,9 +125,12 @@ def is_own_code(file: str) -> bool:
     return not (standard or file.startswith((_SUITE, "<")))
 
 
-def deepest_own(frames: Iterable[Frame]) -> Frame | None:
+IsOwn = Callable[[str], bool]  # tells the subject's files from others
+
+
+def deepest_own(frames: Iterable[Frame], is_own: IsOwn = is_own_code) -> Frame | None:
     """The subject's innermost frame. torch's own subclasses count only if no other code ran."""
-    own = [frame for frame in frames if is_own_code(frame.file)]
+    own = [frame for frame in frames if is_own(frame.file)]
     outside_torch = [frame for frame in own if not frame.file.startswith(_TORCH)]
     return (outside_torch or own)[-1] if own else None
 
@@ -137,14 +140,14 @@ def frames_of(error: BaseException) -> list[Frame]:
     return [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in steps]
 
 
-def crash_from(error: BaseException, call: str = "") -> Crash:
+def crash_from(error: BaseException, call: str = "", is_own: IsOwn = is_own_code) -> Crash:
     """A crash whose cause is the line that raised, in the subject's code if that took part."""
     error, compiling = _behind_compiler(error)
     message = f"{call} raised {summary(error)}".lstrip()
     frames = frames_of(error)
     if compiling:  # the compiler runs everything on torch's FakeTensor, which is then no subject
         frames = [frame for frame in frames if not frame.file.startswith(_TORCH)]
-    frame = deepest_own(frames)
+    frame = deepest_own(frames, is_own)
     if frame is None or isinstance(error, RecursionError):  # where the stack ran out says nothing
         return Crash(message, _start_of(re.sub(r"\d+", "N", summary(error))), whole=bool(call))
     # A line that passes every call on to torch raises many things: the first word tells them apart.
@@ -160,7 +163,10 @@ def _start_of(text: str) -> str:
 
 
 def finding_for(
-    error: Exception, refusals: Sequence[type[Exception] | str], call: str = ""
+    error: Exception,
+    refusals: Sequence[type[Exception] | str],
+    call: str = "",
+    is_own: IsOwn = is_own_code,
 ) -> Finding:
     """An error from the subject's code, as a refusal, a race that sim saw, or a crash."""
     inner, compiling = _behind_compiler(error)
@@ -168,7 +174,7 @@ def finding_for(
         refusal = Refused(f"{call} raised {summary(inner)}".lstrip(), whole=bool(call))
         refusal.missing_op = _missing_op(inner)
         return refusal
-    crash = crash_from(error, call)
+    crash = crash_from(error, call, is_own)
     if is_race(error):  # hardware would have given wrong values, and no error
         race = Wrong(crash.message, crash.cause, crash.whole)
         race.blame = crash.blame

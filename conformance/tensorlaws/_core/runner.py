@@ -17,7 +17,7 @@ import torch
 from tensorlaws._core.case import Case, Fragment, Group, Value
 from tensorlaws._core.compare import Same
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Wrong, summary
+from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Wrong, finding_for, summary
 from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._core.trial import Failure, Run, Side, Trial
 from tensorlaws._private.global_state import UNRESTORABLE, GlobalStateKept
@@ -138,7 +138,7 @@ def _failure_from(error: Any, side: Side[Any], line: int, index: int, reading: b
     if side.is_plain:
         finding = Unfit(summary(error))
     else:
-        finding = side.adapter._judge_error(error)
+        finding = finding_for(error, side.adapter.refusals, is_own=side.is_own_file)
         finding.message = "returned, then unwrap " * reading + finding.message
     # Messages name the subject's class, and numbers that depend on its values.
     words = re.sub(r"\d+|<.*|\b\w*[a-z][A-Z]\w*", "", str(error)[:200])[:30]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Comparison, Difference, Seen, read_plain, record
-from tensorlaws._core.findings import Finding
+from tensorlaws._core.findings import Finding, is_own_code
 from tensorlaws._core.lane import Lane
 from tensorlaws._core.profile import Profile
 from tensorlaws._core.subject import Subject
@@ -179,6 +179,10 @@ class Side(Generic[S]):
     def record(self, value: Any) -> Any:
         """The record of all that the program yielded at once."""
         return record(value, self.read)
+
+    def is_own_file(self, file: str) -> bool:
+        """Whether an error that is raised in this file is blamed on it."""
+        return is_own_code(file)
 
     def as_typed(self, program: ast.Module) -> ast.Module:
         """The program as messages and scripts should show it, such as in the subject's names."""

@@ -1,5 +1,6 @@
 """Tensor subclasses that are right but for one fault."""
 
+import inspect
 import threading
 
 import torch
@@ -15,16 +16,29 @@ def plain(tensor):
     return tensor.as_subclass(Tensor)
 
 
+def takes(function, /, *args, **kwargs):
+    """To crash on another spelling of its op would be a second fault."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
 def mutant(law, *intercepts, op=None, verdict="wrong", wrap=lambda t: t, **options):
     """Send the named functions to the decorated fault, as ``fault(right, *args, **kwargs)``."""
 
     def decorate(fault):
+        handlers = dict.fromkeys(intercepts, fault)
+
         def torch_function(cls, func, types, args=(), kwargs=None):
             def right(*args, **kwargs):
                 return super(kind, cls).__torch_function__(func, types, args, kwargs)
 
-            call = (lambda *a, **k: fault(right, *a, **k)) if func.__name__ in intercepts else right
-            return call(*args, **(kwargs or {}))
+            handler = handlers.get(func.__name__)
+            if handler and takes(handler, right, *args, **(kwargs or {})):
+                return handler(right, *args, **(kwargs or {}))
+            return right(*args, **(kwargs or {}))
 
         name = fault.__name__.title()
         members = {"__torch_function__": classmethod(torch_function), "__module__": __name__}

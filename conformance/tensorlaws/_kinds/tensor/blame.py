@@ -18,8 +18,15 @@ from tensorlaws._core.case import Case
 from tensorlaws._core.compare import TOLERANCES, Same, Seen, record, snapshot
 from tensorlaws._core.trial import Failure, Location, Run
 from tensorlaws._kinds.tensor.calls import build
-from tensorlaws._kinds.tensor.operands import Operand
-from tensorlaws._kinds.tensor.tracing import Activation, Handler, Line, handler_of, traced
+from tensorlaws._kinds.tensor.operands import Operand, overlaps
+from tensorlaws._kinds.tensor.tracing import (
+    Activation,
+    Handler,
+    Line,
+    gives_the_result,
+    handler_of,
+    traced,
+)
 from tensorlaws._private.tensor import tree_leaves, tree_map_only
 
 # Plain copies say nothing about these: they depend on memory or on the graph, not on values.
@@ -49,18 +56,25 @@ def locate(
             cause = _general_cause(side.case, entry, handler, general_departures)
         return _location(side.case, entry, cause, handler, len(own))
     if failure.verdict == "crash":
+        # An error in a helper of several handlers keeps the helper's line as its one cause.
+        passed_on = {f"{code.co_filename}:{line}" for code, line in general}
         for entry, handler in own:
-            file, _, line = (failure.finding.blame or ":0").rpartition(":")
-            if file == handler.frame.file and handler.frame.line == int(line):
-                # A wrong answer from the same handler is most often another bug.
-                cause = f"an error in {handler.name}: {handler.frame.text[:80]}"
-                return _location(side.case, entry, cause, handler, len(own))
+            if entry.raised and failure.finding.blame in (str(handler.frame), *passed_on):
+                found = _location(side.case, entry, _cause_of_error(handler), handler, len(own))
+                return replace(found, blame=failure.finding.blame)
     else:
         suspects = {h.name: (entry, h) for entry, h in own if _is_suspect(entry, side.case)}
         if len(suspects) == 1:
             [(entry, handler)] = suspects.values()
             return _location(side.case, entry, handler.name, handler, len(own))
     return Location(complexity=40 * len(own))
+
+
+def _cause_of_error(handler: Handler) -> str:
+    """The line that gives a wrong answer may raise too. An error at another line is another bug."""
+    if gives_the_result(handler.frame):
+        return handler.name
+    return f"an error in {handler.name}: {handler.frame.text[:80]}"
 
 
 def _location(
@@ -173,7 +187,8 @@ class _Expectation:
         rounding = self.side.traits.rounding
         comparison = replace(self.side.comparison, precision=precision, rounding=rounding)
         if found := comparison.first(record(self.operands, read), record(self.plain, read)):
-            return f"an operand's {found.aspect}"
+            # A write to overlapping elements cannot be compared with one to a dense copy.
+            return None if any(map(overlaps, self.operands)) else f"an operand's {found.aspect}"
         # A result with no tensor in it may tell of the layout, which plain copies do not have.
         if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(self.result)):
             return None

@@ -5,7 +5,7 @@ Only what the adapter declares is consulted here. None of the subject's ops runs
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,6 +85,15 @@ def write_to_x(call: Op, x: Tensor) -> Yields:
 
 def wrap_alone(operands: list[Tensor]) -> Yields:
     yield operands
+
+
+def wrapping_of(
+    operands: Mapping[str, Any], wrap: tuple[str, ...], rules: Rules | None = None
+) -> Case:
+    """The operands, with no op at all."""
+    inputs = {**operands, "operands": Group(wrap)}
+    raw = ("device",) * ("device" in inputs)
+    return Case(inputs, wrap, program=wrap_alone, rules=rules or Rules(), raw=raw, cause="wrap")
 
 
 def nothing_fits() -> None:
@@ -212,14 +221,8 @@ class CaseBuilder:
             written = Group(call.aliases.get(name, name) for name in call.writes)
             program, fields["inputs"] = write_alone, {"written": written}
         fields.setdefault("cause", f"{call.op} in place" if call.writes else _cause_of(call.op))
-        fields.setdefault("simpler", lambda: [self.wrapping(call, wrap)])
+        fields.setdefault("simpler", lambda: [wrapping_of(call.operands, wrap)])
         return self.case(call, wrap, program=program, **fields)
-
-    def wrapping(self, call: Call, wrap: tuple[str, ...], rules: Rules | None = None) -> Case:
-        """The call's operands, with no op at all."""
-        inputs = {**call.operands, "operands": Group(wrap)}
-        raw = ("device",) * ("device" in inputs)
-        return Case(inputs, wrap, program=wrap_alone, rules=rules or Rules(), raw=raw, cause="wrap")
 
     def varied(self, call: Call, usual: Call, wrap: tuple[str, ...], **fields: Any) -> Case:
         """A call alone that differs from a usual one, which explains its fault if it fails too."""
@@ -229,14 +232,17 @@ class CaseBuilder:
 
         def simpler() -> Iterator[Case]:
             yield from [self.alone(usual, usual_wrap)] * bool(usual_wrap)
-            yield self.wrapping(call, wrap, fields.get("rules"))
+            yield wrapping_of(call.operands, wrap, fields.get("rules"))
 
         return self.alone(call, wrap, simpler=simpler, **fields)
 
     def of_x(self, program: Program | None, op: str | None = None, **fields: Any) -> Case:
         """A case whose program gets a wrapped ``x`` of the subject's own shape."""
         inputs = {"x": self.x, **fields.pop("inputs", {})}
-        return Case(inputs, fields.pop("wrap", ("x",)), op, program, **fields)
+        wrap = fields.pop("wrap", ("x",))
+        if "x" in wrap:
+            fields.setdefault("simpler", lambda: [wrapping_of({"x": inputs["x"]}, ("x",))])
+        return Case(inputs, wrap, op, program, **fields)
 
 
 def _cause_of(op: str) -> str:

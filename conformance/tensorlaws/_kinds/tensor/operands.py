@@ -176,3 +176,13 @@ def draw_layout(choices: random.Random, shape: Shape) -> Layout:
     slices = tuple(choices.choice(cuts) for _ in dims) if kind in ("sliced", "both") else ()
     expanded = (choices.choice(dims),) if kind == "expanded" and dims else ()
     return Layout(order, slices, expanded, offset=offset)
+
+
+def overlaps(tensor: torch.Tensor) -> bool:
+    """Whether two of its elements may lie at one address."""
+    reach = 0
+    for stride, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if n > 1 and stride <= reach:
+            return True
+        reach += (n - 1) * stride
+    return False

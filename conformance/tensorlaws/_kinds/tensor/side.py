@@ -18,7 +18,9 @@ from tensorlaws._core.compare import TOLERANCES, Seen, snapshot
 from tensorlaws._core.findings import Refused, Unfit, Wrong, summary
 from tensorlaws._core.trial import Failure, Location, Rerun, Run, Side, Source, Trial
 from tensorlaws._kinds.tensor import blame, excuses
+from tensorlaws._kinds.tensor.operands import overlaps
 from tensorlaws._kinds.tensor.subject import TensorSubject
+from tensorlaws._kinds.tensor.tracing import is_own_file
 from tensorlaws._kinds.tensor.traits import Held, round_trip, traits_of
 
 TensorTrial = Trial[TensorSubject]
@@ -80,11 +82,11 @@ class TensorSide(Side[TensorSubject]):
     def _holding(self, plain: Tensor, held: Held) -> Tensor:
         if held.values is not None:
             self._held_differs = True
-            self._rounds_a_view |= not _overlaps(plain) and bool(
+            self._rounds_a_view |= not overlaps(plain) and bool(
                 plain.storage_offset() or not plain.is_contiguous()
             )
             self.comparison.rounding = max(self.comparison.rounding, held.rounding)
-            if _overlaps(plain):
+            if overlaps(plain):
                 plain = held.values.to(plain.device, copy=True).requires_grad_(plain.requires_grad)
             else:
                 plain.detach().copy_(held.values)
@@ -122,6 +124,9 @@ class TensorSide(Side[TensorSubject]):
         package = self.traits.kind.__module__.partition(".")[0]
         sibling = package != "torch" and kind.__module__.partition(".")[0] == package
         return sibling or isinstance(tensor, tuple(self.types - {*_PLAIN_TYPES}))
+
+    def is_own_file(self, file: str) -> bool:
+        return is_own_file(file, self.traits.kind)
 
     def script_names(self) -> dict[str, Any]:
         adapter = self.adapter
@@ -324,12 +329,3 @@ def _operand_key(case: Case, name: str) -> tuple[str, ...]:
         if other == name:
             break
     return tuple(key)
-
-
-def _overlaps(tensor: Tensor) -> bool:
-    reach = 0
-    for stride, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if n > 1 and stride <= reach:
-            return True
-        reach += (n - 1) * stride
-    return False

@@ -5,6 +5,7 @@ import functools
 import inspect
 import linecache
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,13 +19,21 @@ from tensorlaws._core.findings import Frame, is_own_code
 
 Line = tuple[CodeType, int]
 
+_INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\](?P<package>\w+)")
+
 
 @functools.cache
 def is_own_file(file: str, kind: type) -> bool:
-    """torch's own subclasses run beside any subject, and are to blame only if they are it."""
-    in_torch = file.startswith(os.path.dirname(torch.__file__) + os.sep)
-    beside = os.path.dirname(sys.modules[kind.__module__].__file__ or "") if in_torch else ""
-    return is_own_code(file) and file.startswith(beside) and not (in_torch and kind is torch.Tensor)
+    """Whether a file is the code of this tensor class, and not of a library that it calls."""
+    if not is_own_code(file):
+        return False
+    if file.startswith(os.path.dirname(torch.__file__) + os.sep):
+        # torch's own subclasses run beside any subject, and are to blame only if they are it.
+        beside = os.path.dirname(sys.modules[kind.__module__].__file__ or "")
+        return kind is not torch.Tensor and file.startswith(beside)
+    installed = _INSTALLED.search(file)
+    homes = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    return not installed or installed["package"] in homes or kind is torch.Tensor  # as for a mode
 
 
 @dataclass(eq=False)
@@ -37,6 +46,8 @@ class Activation:
     looked_up: bool = False  # its caller took it from a table or a closure, as one does a handler
     lines: list[int] = field(default_factory=list)
     callees: list["Activation"] = field(default_factory=list)
+    raised: bool = False
+    gave_bool: bool = False
     departure: str | None = None  # the aspect in which its result is not plain torch's
 
     def all_lines(self) -> set[Line]:
@@ -77,17 +88,19 @@ def traced(
         if parent is not None and caller is not None and not is_entry:
             activation.looked_up = op is not None or _was_looked_up(frame, caller)
             parent.callees.append(activation)
-        raised = False
+        is_unwinding = False
 
         def on_event(frame: FrameType, event: str, argument: Any) -> Any:
-            nonlocal raised
+            nonlocal is_unwinding
             if event == "line":
                 activation.lines.append(frame.f_lineno)
             elif event == "exception":
-                raised = True
+                is_unwinding = True
             elif event == "return":
                 del active[frame]
-                if judge and not (raised and argument is None) and argument is not NotImplemented:
+                activation.raised = is_unwinding and argument is None
+                activation.gave_bool = isinstance(argument, bool)
+                if judge and not activation.raised and argument is not NotImplemented:
                     activation.departure = judge(argument)
                 if is_entry:
                     entries.append(activation)
@@ -163,6 +176,7 @@ def handler_of(entry: Activation, general: set[Line]) -> Handler:
             for callee in activation.callees
             if callee.looked_up or name in callee.code.co_name.split("_")
             if callee.all_lines() - general
+            if entry.gave_bool or not callee.gave_bool  # a test that leads to the handler
         ]
         if not chosen:
             break
@@ -177,6 +191,13 @@ def handler_of(entry: Activation, general: set[Line]) -> Handler:
     elif own and code.co_name in ("_", "<lambda>"):  # such names do not tell handlers apart
         name += f", {linecache.getline(frame.file, code.co_firstlineno).strip()[:80]}"
     return Handler(frame, name, is_general=not own)
+
+
+def gives_the_result(frame: Frame) -> bool:
+    """Whether the line is part of a ``return`` statement or of a lambda."""
+    statements = (node for node in ast.walk(_tree_of(frame.file)) if isinstance(node, ast.Return))
+    holds = any(node.lineno <= frame.line <= (node.end_lineno or 0) for node in statements)
+    return holds or frame.function == "<lambda>"
 
 
 def _branch_at(frame: Frame) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tensorlaws._core.case import Case, Fragment
+from tensorlaws._core.case import Case, Fragment, Rules
 from tensorlaws._kinds.tensor import catalog
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
@@ -15,6 +15,7 @@ from tensorlaws._kinds.tensor.builder import (
     giving_one_tensor,
     nothing_fits,
     plain_result,
+    wrapping_of,
 )
 from tensorlaws._kinds.tensor.calls import Call, build, op_of
 from tensorlaws._kinds.tensor.operands import Operand, in_each_layout
@@ -105,7 +106,9 @@ def _case(cases: CaseBuilder, sequence: Sequence, op: str | None, wrap_all: bool
             for call in [own, *itertools.islice(cases.fitting(step.line, cases.shapes), 1)]:
                 if cases.accepts(call.inputs["x"]):
                     yield cases.alone(call, cases.main_positions(call)[0 if wrap_all else -1])
-        yield cases.wrapping(sequence, ("x",))  # type: ignore[arg-type]
+        # Whether a call gives a view or a copy depends on its operand's strides.
+        rules = Rules(strides=through_view and "strides" not in cases.subject.waives)
+        yield wrapping_of({"x": sequence.tensors["x"]}, ("x",), rules)
 
     ops = tuple(step.call.op for step in steps)
     fields: dict[str, Any] = {"promises": promises, "ops": ops, "cause": cause, "simpler": simpler}

@@ -176,7 +176,7 @@ def vjp(call: Op, t: Tensor) -> Yields:
     yield pull_back(result)
 
 
-@combination_law("transforms.jvp", _transformed("jvp"), promise="gradients")
+@combination_law("transforms.jvp", _transformed("forward-mode AD"), promise="gradients")
 def jvp(call: Op, t: Tensor, tangent: Tensor) -> Yields:
     """``torch.func.jvp``, on which ``jacfwd`` stands, gives the right tangents."""
     yield torch.func.jvp(call, (t,), (tangent,))
