@@ -47,7 +47,9 @@ def causes_of(target: str, mutants: Sequence[Any]) -> set[str]:
     for law in subject["laws"]:
         if law in own or not law.startswith(SLOW_LAWS):
             ops = () if law in own and own[law] is None else sample
-            results = supervisor.run(Job(target, subject["name"], law, "cpu", ops=ops, scripts=False))
+            results = supervisor.run(
+                Job(target, subject["name"], law, "cpu", ops=ops, scripts=False)
+            )
             causes |= {str(result.cause) for result in results if result.fails}
     return causes
 
@@ -65,7 +67,9 @@ def main() -> None:
             outcomes.append(len(causes) == len(mutants))
             mark = "ok  " if outcomes[-1] else "MISS"
             print(mark, target.rpartition(":")[2], sorted(causes), flush=True)
-        print(f"{group}: {sum(outcomes)} of {len(outcomes)} give one cause for each bug", flush=True)
+        print(
+            f"{group}: {sum(outcomes)} of {len(outcomes)} give one cause for each bug", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorlaws._core.errors import UsageError
+from tensorlaws._core.law import all_laws
 
 LOG_FILE, STEP_FILE = "log", "step"
 # A serial number, the seconds allowed and a name. Writing to shared memory costs no system call.
@@ -71,6 +72,7 @@ def serve_as_template() -> None:
     threading.Thread(target=_leave_with_parent, args=(lifeline, fields[2]), daemon=True).start()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # cases are tiny, and sums then keep one order
+    all_laws()  # or each worker and rank would import them again
     sys.path.append(folder)
     _preload(libraries)
     if threading.active_count() > 2 or torch.distributed.is_initialized():
