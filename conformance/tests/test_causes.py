@@ -38,6 +38,15 @@ BUGS = {
         "    return op(*map(values",
         "    {}['encoding: nf4\\n']\n    return op(*map(values",
     ),
+    "shares": (
+        "op(args[0].scale))",
+        "op(args[0].scale) if op is aten.t.default else args[0].scale)",
+    ),
+    "unwrap": ("* self.scale\n", "* self.scale.flatten()[0] * 2\n"),
+    "numpy": (
+        "    target.codes.copy_",
+        "    __import__('numpy').stack([])\n    target.codes.copy_",
+    ),
     "exp": ("aten.addmm.default)", "aten.addmm.default, aten.exp.default)"),  # no bug: a new op
 }
 SOME_LAWS = ["dispatch.own_shapes", "lifecycle.state_dict", "lifecycle.to_dtype", "*.op_twice"]
@@ -105,6 +114,22 @@ def test_a_script_fails_until_the_bug_is_mended(check):
 def test_a_crash_in_a_shared_op_is_headed_by_that_op(check):
     _, [head] = check("plain source", laws=["dispatch.in_place", "dispatch.out", "*.state_dict"])
     assert (head["op"], head["verdict"], blamed_function(head)) == ("copy", "crash", "copy")
+
+
+def test_a_shared_scale_is_blamed_on_the_handler_that_shares_it(check):
+    _, [head] = check("shares", laws=["layout.copies_do_not_alias"], options=["--op", "clone"])
+    assert blamed_function(head) == "on_both"
+
+
+def test_an_unwrap_that_garbles_values_is_told_once(check):
+    laws = ["dispatch.round_trip", "dispatch.own_shapes"]
+    _, [head] = check("unwrap", laws=laws, options=["--op=random", "--op=__getitem__"])
+    assert head["law"] == "dispatch.round_trip"
+
+
+def test_an_error_inside_another_library_is_blamed_on_the_line_that_called_it(check):
+    _, [head] = check("numpy", laws=["dispatch.in_place"], options=["--op", "copy"])
+    assert blamed_function(head) == "copy"
 
 
 def test_the_script_for_a_silent_exit_fails(check):

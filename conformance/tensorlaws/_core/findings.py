@@ -148,7 +148,9 @@ def crash_from(error: BaseException, call: str = "", is_own: IsOwn = is_own_code
     if compiling:  # the compiler runs everything on torch's FakeTensor, which is then no subject
         frames = [frame for frame in frames if not frame.file.startswith(_TORCH)]
     frame = deepest_own(frames, is_own)
-    if frame is None or isinstance(error, RecursionError):  # where the stack ran out says nothing
+    if isinstance(error, RecursionError):  # where the stack ran out says nothing
+        return Crash(message, "RecursionError", whole=bool(call))
+    if frame is None:
         return Crash(message, _start_of(re.sub(r"\d+", "N", summary(error))), whole=bool(call))
     # A line that passes every call on to torch raises many things: the first word tells them apart.
     word = next((word for word in str(error).split() if word.isalpha()), "")

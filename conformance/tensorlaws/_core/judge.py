@@ -10,9 +10,8 @@ from tensorlaws._core.case import Batch, Case
 from tensorlaws._core.findings import Inherited, Waived
 from tensorlaws._core.listing import message_for
 from tensorlaws._core.runner import departures, execute
-from tensorlaws._core.trial import Failure, Location, Trial
+from tensorlaws._core.trial import EXPLAINED, Failure, Location, Trial
 
-_EXPLAINED = 10_000  # added to the complexity of a case whose fault a simpler one has too
 _SHRINK_EXAMPLES = 60
 
 
@@ -86,7 +85,7 @@ def explain(trial: Trial[Any], case: Case, failure: Failure) -> Location:
         [failure.shown_by] if failure.shown_by else case.simpler() if case.simpler else ()
     ):
         if simpler.id != case.id and (known := _fault_of(trial, simpler)):
-            return replace(known, complexity=case.complexity + _EXPLAINED, from_simpler=True)
+            return replace(known, complexity=case.complexity + EXPLAINED, from_simpler=True)
     found = Location()
     if not (failure.died or case.ranks or trial.announce(f"{case.id} located")):
         found = trial.side.locate(trial, case, failure, execute)

@@ -11,6 +11,7 @@ from tensorlaws._core.case import Case, Fragment, Group, Value
 from tensorlaws._core.trial import Failure, Side
 
 _STORY_LENGTH = 200  # of the statements before the one that failed
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.ImportFrom)
 
 
 @functools.cache
@@ -168,12 +169,24 @@ def failing_line(body: list[ast.stmt], failure: Failure) -> int:
     return ends.get(failure.line + 1, failure.line + 1)
 
 
+class _SubjectsBranch(ast.NodeTransformer):
+    """Leaves out what only plain torch runs."""
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        return node.orelse if ast.unparse(node.test) == "subject.is_plain" else node
+
+    def visit_If(self, node: ast.If) -> Any:
+        is_own = ast.unparse(node.test) == "not subject.is_plain"
+        return node.body if is_own else self.generic_visit(node)
+
+
 def message_for(case: Case, failure: Failure, side: Side[Any] | None = None) -> str:
     """What was called, and what came of it."""
     finding = failure.finding
     if finding.whole:
         return finding.message
     statements = side.as_told(statements_of(case, side)) if side else statements_of(case)
+    statements = _SubjectsBranch().visit(ast.Module(statements, [])).body
     for node in ast.walk(ast.Module(statements, [])):
         if pair_in(node):  # a message gives the right value, and not how that was computed
             node.args[1] = ast.Constant(None)  # type: ignore[attr-defined]
@@ -198,7 +211,7 @@ def _steps(body: list[ast.stmt], line: int) -> list[str]:
     """The statements up to a line, without those that only look at a result."""
     steps = []
     for statement in body:
-        if statement.lineno > line or isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        if statement.lineno > line or isinstance(statement, _DEFINITIONS):
             continue
         is_last = line <= (statement.end_lineno or 0) or statement is body[-1]
         if inner := getattr(statement, "body", None):

@@ -22,6 +22,8 @@ from tensorlaws._core.subject import Subject
 S = TypeVar("S", bound=Subject)
 T = TypeVar("T")
 
+EXPLAINED = 10_000  # added to the complexity of a case whose fault a simpler one has too
+
 
 def op_matches(op: str | None, globs: Sequence[str]) -> bool:
     name = op or ""

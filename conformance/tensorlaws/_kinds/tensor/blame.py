@@ -221,7 +221,10 @@ class _Expectation:
         )
         if can_tell and self.side.adapter.unwrap and self.name not in ("reshape", "contiguous"):
             is_view = bool(_memory_of(right) & _memory_of(self.plain[0]))
-            if is_view != bool(_memory_of(came) & _memory_of(self.operands[0])):
+            # Once a write has gone astray, even a shared scale is under suspicion.
+            whole = "in-place" in self.side.case.promises and self.aspect == "values"
+            own, source = (_memory_of(t, whole) for t in (came, self.operands[0]))
+            if own and (not own <= source if is_view else bool(own & source)):
                 return "aliasing"
         return None
 
@@ -231,10 +234,11 @@ def _leaves(*results: Any) -> list[list[Any]]:
     return [tree_leaves(result) for result in results]
 
 
-def _memory_of(tensor: Tensor) -> set[int]:
-    """The address of the storage that holds the values: a wrapper's largest, or its own."""
+def _memory_of(tensor: Tensor, whole: bool = False) -> set[int]:
+    """The address of its own storage, or else of a wrapper's largest, or of all that it holds."""
     inner = [value for value in vars(tensor).values() if isinstance(value, Tensor)]
     with contextlib.suppress(RuntimeError):  # a wrapper has no memory of its own
         if address := tensor.untyped_storage().data_ptr():
             return {address}
-    return _memory_of(max(inner, key=Tensor.numel)) if inner else set()
+    parts = inner if whole else sorted(inner, key=Tensor.numel)[-1:]
+    return set().union(*(_memory_of(part, whole) for part in parts))

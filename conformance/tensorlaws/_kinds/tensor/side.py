@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tensorlaws._core.case import Case, Value
 from tensorlaws._core.compare import TOLERANCES, Seen, snapshot
 from tensorlaws._core.findings import Refused, Unfit, Wrong, summary
-from tensorlaws._core.trial import Failure, Location, Rerun, Run, Side, Source, Trial
+from tensorlaws._core.trial import EXPLAINED, Failure, Location, Rerun, Run, Side, Source, Trial
 from tensorlaws._kinds.tensor import blame, excuses
 from tensorlaws._kinds.tensor.operands import overlaps
 from tensorlaws._kinds.tensor.subject import TensorSubject
@@ -187,6 +187,9 @@ class TensorSide(Side[TensorSubject]):
     def locate(
         cls, trial: TensorTrial, case: Case, failure: Failure, run: Callable[[Any], Run]
     ) -> Location:
+        is_in_values = failure.in_reading or getattr(failure.difference, "aspect", "") == "values"
+        if is_in_values and traits_of(trial).garbles_values and case.cause != "wrap":
+            return Location("wrap", complexity=EXPLAINED)
         # The compiler runs handlers without values, and a packed weight's ops see only its bytes.
         if "backend" in case.inputs or case.batch or trial.subject.module:
             return Location()

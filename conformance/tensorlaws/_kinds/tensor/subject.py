@@ -20,6 +20,7 @@ DTYPES = (
 )
 # Without ``shapes``, the first of these lists in which the subject accepts anything.
 _SHAPES = ([(4, 6), (2, 3, 4), (6,)], [(2, 3, 4, 4)], [(32, 64)], [(64, 64)], [(128, 256)], [()])
+_ROUND_TRIP_ERROR = 0.25  # of the norm: 4-bit weights lose about 0.1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -75,6 +76,10 @@ class TensorSubject(Subject):
     @property
     def _has_context(self) -> bool:
         return self.context is not contextlib.nullcontext
+
+    @property
+    def _round_trip_bound(self) -> float:
+        return self.tolerance.get("round_trip", _ROUND_TRIP_ERROR)
 
     def _takes(self, tensor: Tensor) -> bool:
         try:

@@ -26,6 +26,7 @@ class Traits:
     derived_state: tuple[str, ...] = ()  # those that depend on the values or the shape
     broken: str | None = None  # how wrapping alone fails for the simplest tensor
     odd_inner_tensors: tuple[str, ...] = ()  # the plain tensors in it that have another dtype
+    garbles_values: bool = False  # unwrap(wrap(x)) is further from x than rounding may take it
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ def _find_traits(subject: TensorSubject, device: torch.device) -> Traits:
     with subject.context():
         wrapped = subject.wrap(given)
         broken = None if subject.module else _other_form(wrapped, plain)
-    rounding = 0.0
+    held = Held(None, 0, False)
     try:
-        rounding = round_trip(subject, plain).rounding
+        held = round_trip(subject, plain)
     except (Refused, Wrong) as finding:
         broken = finding.message
     first = state(numbers(shapes[0]))
@@ -83,7 +84,15 @@ def _find_traits(subject: TensorSubject, device: torch.device) -> Traits:
     ]
     host_state = (*subject.host_state, *elsewhere)
     odd = [name for name, t in vars(wrapped).items() if type(t) is Tensor and t.dtype != dtype]
-    return Traits(type(wrapped), rounding, host_state, (*sorted(derived),), broken, (*odd,))
+    garbles = held.values is not None and _loss(held.values, plain) > subject._round_trip_bound
+    return Traits(
+        type(wrapped), held.rounding, host_state, (*sorted(derived),), broken, (*odd,), garbles
+    )
+
+
+def _loss(held: Tensor, plain: Tensor) -> float:
+    held, plain = (tensor.cpu().to(torch.complex128) for tensor in (held, plain))
+    return float((held - plain).norm() / plain.norm())
 
 
 def _other_form(came: Tensor, plain: Tensor) -> str | None:

@@ -49,7 +49,7 @@ _PASSES = {
 def hooks(trial: EngineTrial) -> Iterator[Case]:
     """A user's hook runs once a pass, and never after it is removed."""
     scenarios = [
-        Scenario(op, on_modules, _inputs(source, needs), needs)
+        Scenario(op, on_modules, _inputs(source, needs), needs, cause="a hook on a module")
         for op, (source, needs) in _HOOKS.items()
     ]
     scenarios += [

@@ -57,9 +57,10 @@ def _of_each_part(
 def parts(trial: EngineTrial) -> Iterator[Case]:
     """Using a part of a large weight gives the plain results, also after the weight changes."""
     budget = 5 * _WEIGHT // 2  # an engine may fetch a weight whole, with its gradient
-    scenarios = _of_each_part(reads_parts, (), budget)
-    scenarios += _of_each_part(trains_parts, ("training",), budget)
-    scenarios += _of_each_part(writes_parts, ("access",), budget)
+    cause = "a part of a weight"
+    scenarios = _of_each_part(reads_parts, (), budget, cause=cause)
+    scenarios += _of_each_part(trains_parts, ("training",), budget, cause=cause)
+    scenarios += _of_each_part(writes_parts, ("access",), budget, cause=cause)
     return under_budgets(trial, scenarios)
 
 

@@ -101,7 +101,9 @@ def _draw(
     )
     schedule = Schedule(layers, choices.choice(_OPTIMIZERS) if trains else None, taken)
     alone = tuple(of_layer(trial, name, catalog[name]) for name in layers)
-    scenario = Scenario(op, schedule, needs=("training",) * trains, builds_on=alone)
+    scenario = Scenario(
+        op, schedule, needs=("training",) * trains, builds_on=alone, cause="schedules"
+    )
     return scenario.case(ranks, choices.choice(_BUDGETS))
 
 

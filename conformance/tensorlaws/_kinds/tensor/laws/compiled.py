@@ -24,6 +24,7 @@ from tensorlaws._kinds.tensor.builder import (
 )
 from tensorlaws._kinds.tensor.calls import Call, build
 from tensorlaws._kinds.tensor.laws.autograd import WITH_FLAGS, backward, floats_of, gradient_case
+from tensorlaws._kinds.tensor.laws.lifecycle import flattening
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.traits import traits_of
 from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
@@ -85,6 +86,14 @@ def traced_whole(subject: TensorSide, call: Op, x: Tensor, backend: str) -> Yiel
         raise Unfit(why, whole=True) from error
 
 
+def _what_tracing_needs(cases: CaseBuilder) -> list[Case]:
+    """The compiler itself detaches tensors and takes them apart, whatever the op."""
+    dtypes = dict.fromkeys([cases.dtype, torch.float16])
+    calls = [build("x.detach()", cases.shape, dtype) for dtype in dtypes]
+    detaching = [cases.alone(call, ("x",)) for call in calls if cases.accepts(call.inputs["x"])]
+    return [*detaching, flattening(cases)]
+
+
 def _batched(
     cases: CaseBuilder,
     calls: list[Call],
@@ -106,15 +115,16 @@ def _batched(
         return replace(make(together, tuple(dict.fromkeys(wrap))), op=None, ops=ops)
 
     clone = build("torch.clone(input=x)", cases.shape, cases.dtype).positive()
+    basics = _what_tracing_needs(cases)
     trivial = replace(
-        make(clone, ("x",)), cause="the compiler", simpler=[eager(clone, ("x",))].copy
+        make(clone, ("x",)), cause="the compiler", simpler=[eager(clone, ("x",)), *basics].copy
     )
     probe = _case(clone, ("x",), traced_whole, {"backend": "eager"})
     batches: dict[Any, Batch] = {}
     for call in calls:
         wrap = cases.as_weight(call)
         case = make(call, wrap)
-        case.simpler = [eager(call, wrap), trivial].copy
+        case.simpler = [eager(call, wrap), *basics, trivial].copy
         # Dynamo fails on these attributes of most subclasses, and splitting a large graph is dear.
         key = call.op if call.op in ("data", "T", "mT") else call.inputs["x"]
         first = probe if cases.trial.is_quick and call.op not in _FEW_OPS else trivial
@@ -255,17 +265,17 @@ def export(cases: CaseBuilder) -> Iterator[Case]:
 def _compiled_twice(cases: CaseBuilder) -> Iterator[Case]:
     for line in ("F.linear(input=a, weight=x, bias=b)", "torch.mul(input=x, other=2)", "x.clone()"):
         call = build(line, cases.shape, cases.dtype)
-        yield cases.case(
-            call, ("x", "y"), inputs={"y": cases.x}, simpler=[cases.alone(call, ("x",))].copy
-        )
+        simpler = [cases.alone(call, ("x",)), *_what_tracing_needs(cases)]
+        inputs = {"y": cases.x, "backend": "aot_eager"}
+        yield cases.case(call, ("x", "y"), inputs=inputs, simpler=simpler.copy)
 
 
 @tensor_law("lifecycle.compile", _compiled_twice, patience=6)
-def compiled_twice(subject: TensorSide, call: Op, x: Tensor, y: Tensor) -> Yields:
+def compiled_twice(subject: TensorSide, call: Op, x: Tensor, y: Tensor, backend: str) -> Yields:
     """A function compiled with ``aot_eager`` gives its eager result for each tensor in turn."""
     before = subject.saved_state(x)
     yield call(x)
-    function = subject.compile(call, backend="aot_eager")
+    function = subject.compile(call, backend=backend)
     yield function(x)
     yield function(y)
     yield Same(subject.state(x), before)

@@ -32,7 +32,7 @@ def reload(value: Any, *allowed: type, map_location: Any = None) -> Any:
 def rebuild(x: Any) -> Any:
     """Take a tensor apart and put it together by the flatten protocol."""
     if not hasattr(x, "__tensor_flatten__"):
-        return x
+        raise Unfit("the subject has no __tensor_flatten__", whole=True)
     names, context = x.__tensor_flatten__()
     inner = {name: getattr(x, name) for name in names}
     return type(x).__tensor_unflatten__(inner, context, x.size(), x.stride())
@@ -42,7 +42,7 @@ class Transfer(Call):
     """A call that gives a copy of x, perhaps in another dtype or on another device."""
 
 
-_NAMES = {**NAMES, "copy": copy, "pickle": pickle, "reload": reload, "rebuild": rebuild}
+_NAMES = {**NAMES, "copy": copy, "pickle": pickle, "reload": reload}
 
 TO_DEVICE = (
     "x.to({})",
@@ -363,17 +363,15 @@ def set_data(subject: TensorSide, x: Tensor, y: Tensor) -> Yields:
     yield y
 
 
-def _flattened(cases: CaseBuilder) -> list[Case]:
-    return [cases.of_x(None, "flatten", cause="flatten")]
+def flattening(cases: CaseBuilder) -> Case:
+    return cases.of_x(flatten, "flatten", cause="flatten")
 
 
-@tensor_law("lifecycle.flatten", _flattened)
+@tensor_law("lifecycle.flatten", lambda cases: [flattening(cases)])
 def flatten(subject: TensorSide, x: Tensor) -> Yields:
     """``__tensor_unflatten__`` of what ``__tensor_flatten__`` gives is the same tensor."""
-    if not (subject.is_plain or hasattr(x, "__tensor_flatten__")):
-        raise Unfit("the subject has no __tensor_flatten__", whole=True)
     before = subject.saved_state(x)
-    y = rebuild(x)
+    y = x if subject.is_plain else rebuild(x)
     yield y
     yield Same(subject.state(y), before)
     yield x

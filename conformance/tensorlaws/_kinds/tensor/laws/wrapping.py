@@ -18,7 +18,6 @@ from tensorlaws._kinds.tensor.operands import SIZES, Operand, draw_layout, draw_
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.subject import DTYPES
 
-ROUND_TRIP_ERROR = 0.25  # of the norm: 4-bit weights lose about 0.1
 _ALONE = Rules(oracle=False, inheritable=False)
 
 
@@ -35,7 +34,7 @@ def _tensors(build: CaseBuilder) -> Iterator[Case]:
         "small": [build.operand(shapes[0]) for shapes in sizes.values()],
         "zero_row": [replace(x, pattern=(0,) * row + (1, 3, 2) * row)],
     }
-    bound = build.subject.tolerance.get("round_trip", ROUND_TRIP_ERROR)
+    bound = build.subject._round_trip_bound
 
     def case(op: str, program: Program, operand: Operand, *simpler: Case) -> Case:
         told = replace(operand, described=f"of {operand.dtype} and shape {operand.shape}")
