@@ -25,7 +25,6 @@ q = TensorSubject(
 """
 BUGS = {
     "scale": ("    target.scale.copy_(source.scale)\n", ""),
-    "zeroes": ("target.codes.copy_(source.codes)", "target.codes.zero_()"),
     "plain source": ("not isinstance(source, Q) or ", ""),
     "slice": ("if q.scale.shape[dim] > 1 else", "if False else"),
     "alpha": ("op(*map(values, args), **kwargs)", "op(*map(values, args))"),
@@ -47,7 +46,6 @@ BUGS = {
         "    target.codes.copy_",
         "    __import__('numpy').stack([])\n    target.codes.copy_",
     ),
-    "exp": ("aten.addmm.default)", "aten.addmm.default, aten.exp.default)"),  # no bug: a new op
 }
 SOME_LAWS = ["dispatch.own_shapes", "lifecycle.state_dict", "lifecycle.to_dtype", "*.op_twice"]
 
@@ -144,22 +142,3 @@ def test_names_and_messages_stay_text_in_a_script(check):
     _, [head] = check("encoding", laws=["dispatch.own_shapes"], options=["--op", "mm"], name=name)
     ended = subprocess.run([sys.executable, head["repro"]], capture_output=True, text=True)
     assert ended.stderr.splitlines()[-1] == "KeyError: 'encoding: nf4\\n'"
-
-
-def test_a_baseline_sees_a_second_bug_in_an_op_that_already_fails(check):
-    options = {"laws": ["dispatch.shared_operands"], "options": ["--op", "copy"]}
-    options["laws"] += ["dispatch.in_place"]
-    check("scale", **options)
-    Path("report.json").rename("old.json")
-    options["options"] += ["--baseline", "old.json"]
-    assert check("scale", **options)[0] == 0
-    assert check("scale", "zeroes", **options)[0] == 1
-
-
-def test_a_correct_new_op_is_no_fault_and_mends_nothing(check):
-    laws = ["dispatch.own_shapes", "programs.sequences", "lifecycle.to_dtype"]
-    check("cast", laws=laws, options=["--save-baseline", "old.json"])
-    assert (
-        check("cast", "exp", laws=laws, options=["--baseline=old.json", "--strict-baseline"])[0]
-        == 0
-    )

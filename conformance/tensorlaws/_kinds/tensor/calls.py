@@ -171,6 +171,28 @@ class Call(Fragment):
             yield self.written_as(catalog.UNARY_OPERATORS[self.op])
 
 
+class SeveralCalls(Fragment):
+    """Statements that make ``calls``, and take the operands of them all."""
+
+    calls: tuple[Call, ...]
+
+    @functools.cached_property
+    def operands(self) -> dict[str, Any]:
+        return {name: value for call in self.calls for name, value in call.operands.items()}
+
+    @property
+    def names(self) -> Any:  # type: ignore[override]
+        return {name: value for call in self.calls for name, value in call.names.items()}
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(self.operands)
+
+    @property
+    def is_expression(self) -> bool:
+        return False
+
+
 def _literal(value: str) -> Any:
     try:
         return ast.literal_eval(value)

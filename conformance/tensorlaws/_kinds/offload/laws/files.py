@@ -56,7 +56,8 @@ def files(trial: EngineTrial) -> Iterator[Case]:
     scenarios = scenarios_in(__name__)
     for op, (source, named) in _SPOILT.items():
         inputs = {"spoil": _WithFiles(source, ("tensors", "folder")), "named": named}
-        scenarios.append(Scenario(op, rejects, inputs, budget=BUDGET, rules=Rules(oracle=False)))
+        options: dict[str, Any] = {"budget": BUDGET, "cause": "a bad file"}
+        scenarios.append(Scenario(op, rejects, inputs, rules=Rules(oracle=False), **options))
     return under_budgets(trial, scenarios)
 
 

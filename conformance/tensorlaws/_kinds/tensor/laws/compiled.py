@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tensorlaws._core.case import Batch, Case, Fragment, Group
+from tensorlaws._core.case import Batch, Case, Group
 from tensorlaws._core.compare import Same
 from tensorlaws._core.findings import Unfit
 from tensorlaws._kinds.tensor import catalog
@@ -22,7 +22,7 @@ from tensorlaws._kinds.tensor.builder import (
     has_data,
     tensor_law,
 )
-from tensorlaws._kinds.tensor.calls import Call, build
+from tensorlaws._kinds.tensor.calls import Call, SeveralCalls, build
 from tensorlaws._kinds.tensor.laws.autograd import WITH_FLAGS, backward, floats_of, gradient_case
 from tensorlaws._kinds.tensor.laws.lifecycle import flattening
 from tensorlaws._kinds.tensor.side import TensorSide
@@ -34,26 +34,10 @@ _FEW_OPS = ("add", "clone", "copy", "linear", "sub", "sum", "t", "tanh", "to")
 
 
 @dataclass(frozen=True, eq=False)
-class Together(Fragment):
+class Together(SeveralCalls):
     """Several calls in one function, which gives the list of their results."""
 
     calls: tuple[Call, ...]
-
-    @functools.cached_property
-    def operands(self) -> dict[str, Any]:
-        return {name: value for call in self.calls for name, value in call.operands.items()}
-
-    @property
-    def names(self) -> Any:  # type: ignore[override]
-        return {name: value for call in self.calls for name, value in call.names.items()}
-
-    @property
-    def parameters(self) -> tuple[str, ...]:
-        return tuple(self.operands)
-
-    @property
-    def is_expression(self) -> bool:
-        return False
 
     @functools.cached_property
     def source(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tensorlaws._core.case import Case, Fragment, Rules
+from tensorlaws._core.case import Case, Rules
 from tensorlaws._kinds.tensor import catalog
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
@@ -17,7 +17,7 @@ from tensorlaws._kinds.tensor.builder import (
     plain_result,
     wrapping_of,
 )
-from tensorlaws._kinds.tensor.calls import Call, build, op_of
+from tensorlaws._kinds.tensor.calls import Call, SeveralCalls, build, op_of
 from tensorlaws._kinds.tensor.operands import Operand, in_each_layout
 
 # A rounding error in an earlier step can move these by a whole unit, or without bound.
@@ -37,28 +37,20 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Sequence(Fragment):
+class Sequence(SeveralCalls):
     """Steps that each apply a line of the catalog to x or to an earlier result."""
 
     tensors: dict[str, Operand]  # the form of each variable that a next step can take
     steps: tuple[Step, ...] = ()
 
+    @property
+    def calls(self) -> tuple[Call, ...]:  # type: ignore[override]
+        return tuple(step.call for step in self.steps)
+
     @functools.cached_property
     def operands(self) -> dict[str, Any]:
-        found = {n: t for step in self.steps for n, t in step.call.operands.items()}
+        found = super().operands
         return {"x": self.tensors["x"]} | {n: t for n, t in found.items() if n not in self.tensors}
-
-    @property
-    def names(self) -> Any:  # type: ignore[override]
-        return {name: value for step in self.steps for name, value in step.call.names.items()}
-
-    @property
-    def parameters(self) -> tuple[str, ...]:
-        return tuple(self.operands)
-
-    @property
-    def is_expression(self) -> bool:
-        return False
 
     @functools.cached_property
     def source(self) -> str:
