@@ -142,3 +142,22 @@ def test_names_and_messages_stay_text_in_a_script(check):
     _, [head] = check("encoding", laws=["dispatch.own_shapes"], options=["--op", "mm"], name=name)
     ended = subprocess.run([sys.executable, head["repro"]], capture_output=True, text=True)
     assert ended.stderr.splitlines()[-1] == "KeyError: 'encoding: nf4\\n'"
+
+
+@pytest.mark.parametrize(
+    ("subject", "laws", "cause"),
+    [
+        ("passing", ["layout.computed_values", "dispatch.opinfo"], "conj and neg bits"),
+        ("loses_nan", ["dispatch.special_values"], "unusual operands in __torch_dispatch__"),
+    ],
+)
+def test_a_bug_in_the_path_of_every_op_is_told_once(subject, laws, cause, tmp_path):
+    target = f"{Path(__file__).with_name('scratch') / 'passinglib.py'}:{subject}"
+    options = [f"--op={op}" for op in ("sin", "sum", "cat", "f*")]
+    options += [*(f"--law={law}" for law in laws), "--no-scripts"]
+    assert _cli.main(["check", target, "--json", str(tmp_path / "report.json"), *options]) == 1
+    failing = [
+        r for r in json.loads((tmp_path / "report.json").read_text())["results"] if r["fails"]
+    ]
+    assert len(failing) >= 3
+    assert {result["cause"].removesuffix(" in passinglib.py") for result in failing} == {cause}

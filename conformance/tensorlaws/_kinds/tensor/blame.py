@@ -18,7 +18,7 @@ from tensorlaws._core.case import Case
 from tensorlaws._core.compare import TOLERANCES, Same, Seen, record, snapshot
 from tensorlaws._core.trial import Failure, Location, Run
 from tensorlaws._kinds.tensor.calls import build
-from tensorlaws._kinds.tensor.operands import Operand, overlaps
+from tensorlaws._kinds.tensor.operands import LAZY_BITS, Operand, overlaps
 from tensorlaws._kinds.tensor.tracing import (
     Activation,
     Handler,
@@ -42,7 +42,10 @@ _RARE_CALLS = [
 def locate(
     side: Any, failure: Failure, run: Callable[[Any], Run], ignored: frozenset[CodeType]
 ) -> Location:
-    general, general_departures = _general_path(side, failure, run, ignored)
+    shapes, dtype = side.trial.subject._fitting(side.trial.device)
+    general, general_departures = _general_path(
+        side, failure, run, ignored, Operand(shapes[0], dtype)
+    )
     entries = _trace(side, failure, run, ignored)
     handled = [(entry, handler_of(entry, general)) for entry in entries]
     own = [(entry, handler) for entry, handler in handled if not handler.is_general]
@@ -54,6 +57,12 @@ def locate(
         cause: str | None = handler.name
         if handler.is_general:
             cause = _general_cause(side.case, entry, handler, general_departures)
+            if any(_name_of(other.op) in ("_conj", "_neg_view") for other in entries):
+                cause = LAZY_BITS  # the op that departs is only the first to read them
+            for x in _unusual_operands(side.case):
+                _, with_x = _general_path(side, failure, run, ignored, x)
+                if entry.departure in with_x - general_departures:
+                    cause = LAZY_BITS if x.layout.is_lazy else f"unusual operands in {handler.name}"
         return _location(side.case, entry, cause, handler, len(own))
     if failure.verdict == "crash":
         # An error in a helper of several handlers keeps the helper's line as its one cause.
@@ -107,23 +116,31 @@ def _name_of(op: Any) -> str:
     return str(getattr(op, "__name__", "")).partition(".")[0]
 
 
+def _unusual_operands(case: Case) -> list[Operand]:
+    """The wrapped operands that have a special layout, size or values."""
+    wrapped = [case.inputs[name] for name in case.wrap]
+    return [x for x in wrapped if isinstance(x, Operand) and x.described]
+
+
 def _general_path(
-    side: Any, failure: Failure, run: Callable[[Any], Run], ignored: frozenset[CodeType]
+    side: Any,
+    failure: Failure,
+    run: Callable[[Any], Run],
+    ignored: frozenset[CodeType],
+    x: Operand,
 ) -> tuple[set[Line], set[str]]:
-    """The lines that ops without a handler run, and the ways in which those go wrong."""
-    trial = side.trial
-    if "general path" not in trial.cache:
-        shapes, dtype = trial.subject._fitting(trial.device)
+    """The lines that ops without a handler run on ``x``, and the ways in which those go wrong."""
+    trial, key = side.trial, ("general path", x.identity)
+    if key not in trial.cache:
         entries = []
         for line in _RARE_CALLS:
-            call = build(line, shapes[0], dtype)
-            case = Case({"x": Operand(shapes[0], dtype), "call": call}, ("x",), program=_alone)
+            case = Case({"x": x, "call": build(line, x.shape, x.dtype)}, ("x",), program=_alone)
             entries += _trace(
                 type(side)(trial, case, False), Failure(failure.finding), run, ignored
             )
         lines: set[Line] = set().union(*(entry.all_lines() for entry in entries))
-        trial.cache["general path"] = lines, {e.departure for e in entries if e.departure}
-    found: tuple[set[Line], set[str]] = trial.cache["general path"]
+        trial.cache[key] = lines, {e.departure for e in entries if e.departure}
+    found: tuple[set[Line], set[str]] = trial.cache[key]
     return found
 
 

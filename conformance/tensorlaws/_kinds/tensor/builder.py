@@ -17,7 +17,7 @@ from tensorlaws._core.findings import Unfit
 from tensorlaws._core.law import Function, law
 from tensorlaws._kinds.tensor import catalog, opinfo
 from tensorlaws._kinds.tensor.calls import Call, build, by_op
-from tensorlaws._kinds.tensor.operands import Device, Operand, Shape
+from tensorlaws._kinds.tensor.operands import LAZY_BITS, Device, Operand, Shape
 from tensorlaws._kinds.tensor.side import TensorSide, TensorTrial
 from tensorlaws._kinds.tensor.subject import TensorSubject
 
@@ -85,6 +85,14 @@ def write_to_x(call: Op, x: Tensor) -> Yields:
 
 def wrap_alone(operands: list[Tensor]) -> Yields:
     yield operands
+
+
+def bit_counts(call: Op) -> Yields:
+    y = call()
+    yield y
+    yield y * 1
+    yield y.resolve_conj().resolve_neg()
+    yield y.clone()
 
 
 def wrapping_of(
@@ -233,8 +241,15 @@ class CaseBuilder:
         def simpler() -> Iterator[Case]:
             yield from [self.alone(usual, usual_wrap)] * bool(usual_wrap)
             yield wrapping_of(call.operands, wrap, fields.get("rules"))
+            for x in (call.operands[name] for name in wrap):
+                if isinstance(x, Operand) and x.layout.is_lazy:
+                    yield self.using_lazy_bit(Call(call.op, "x", None, {"x": x}))
 
         return self.alone(call, wrap, simpler=simpler, **fields)
+
+    def using_lazy_bit(self, call: Call) -> Case:
+        """The simplest uses of the call's result, which is lazily conjugated or negated."""
+        return self.case(call, ("x",), program=bit_counts, simpler=None, cause=LAZY_BITS)
 
     def of_x(self, program: Program | None, op: str | None = None, **fields: Any) -> Case:
         """A case whose program gets a wrapped ``x`` of the subject's own shape."""

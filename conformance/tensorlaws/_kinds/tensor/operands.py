@@ -15,6 +15,8 @@ from tensorlaws._core.case import Value
 
 Shape = tuple[int, ...]
 
+LAZY_BITS = "conj and neg bits"  # the cause of faults in them
+
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
 
@@ -33,6 +35,10 @@ class Layout:
     @property
     def is_writable(self) -> bool:
         return not (self.expanded or self.overlapping)
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.conj or self.neg
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from tensorlaws._kinds.tensor.builder import (
 )
 from tensorlaws._kinds.tensor.calls import INDICES, Call, build
 from tensorlaws._kinds.tensor.laws.wrapping import draw_operand, wrap_strides
-from tensorlaws._kinds.tensor.operands import Layout, Operand, in_each_layout
+from tensorlaws._kinds.tensor.operands import LAZY_BITS, Layout, Operand, in_each_layout
 from tensorlaws._kinds.tensor.opinfo import Sample
 
 
@@ -139,14 +139,6 @@ def view_storage(call: Op, x: Tensor) -> Yields:
     yield call().untyped_storage() is x.untyped_storage()
 
 
-def bit_counts(call: Op) -> Yields:
-    y = call()
-    yield y
-    yield y * 1
-    yield y.resolve_conj().resolve_neg()
-    yield y.clone()
-
-
 def bit_is_reported(call: Op) -> Yields:
     y = call()
     yield y.is_conj(), y.is_neg()
@@ -160,7 +152,7 @@ def conjugated_operand(call: Op, z: Tensor) -> Yields:
 @combination_law("layout.conj_and_neg_bits")
 def conj_and_neg_bits(cases: CaseBuilder) -> Iterator[Case]:
     """Lazy conjugation and negation are reported, and count in what is computed from them."""
-    z, cause = Operand(cases.shape, torch.complex64), "conj and neg bits"
+    z = Operand(cases.shape, torch.complex64)
     calls = [
         Call("conj", "x.conj()", None, {"x": z}),
         Call("conj", "x", None, {"x": z.laid_out(Layout(conj=True), "lazily conjugated")}),
@@ -168,11 +160,11 @@ def conj_and_neg_bits(cases: CaseBuilder) -> Iterator[Case]:
         Call("imag", "x", None, {"x": Operand(z.shape).laid_out(Layout(neg=True), "negated")}),
     ]
     for call in calls:
-        yield cases.case(call, ("x",), program=bit_counts, simpler=None, cause=cause)
+        yield cases.using_lazy_bit(call)
         # Resolving the bit early changes no value: it is a matter of layout.
-        options = {"promises": ("strides",), "simpler": None, "cause": cause}
+        options = {"promises": ("strides",), "simpler": None, "cause": LAZY_BITS}
         yield cases.case(call, ("x",), program=bit_is_reported, **options)
-    conjugating = cases.case(calls[0], ("x",), program=bit_counts, simpler=None, cause=cause)
+    conjugating = cases.using_lazy_bit(calls[0])
     for call in cases.each(cases.computing, torch.complex64) if cases.accepts(z) else ():
         for name in [name for name in call.inputs if name not in INDICES]:
             turned = replace(call.starting_with(name), aliases={"z": "z2", name: "z"})
