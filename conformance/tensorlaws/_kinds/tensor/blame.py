@@ -30,7 +30,9 @@ from tensorlaws._kinds.tensor.tracing import (
 from tensorlaws._private.tensor import tree_leaves, tree_map_only
 
 # Plain copies say nothing about these: they depend on memory or on the graph, not on values.
-_NOT_COMPARABLE = re.compile(r"empty|as_strided|backward$|grad|resize|^set_|__set__|hook|reduce")
+_NOT_COMPARABLE = re.compile(
+    r"empty|as_strided|backward$|grad|resize|^set_|__set__|hook|(?<!index_)(?<!scatter_)reduce"
+)
 _COPIES = ("clone", "detach", "alias", "_to_copy", "to", "copy_")  # these must keep the state
 # No one writes a handler for these, so the lines that they run are the general path.
 _RARE_CALLS = [
