@@ -224,3 +224,13 @@ def test_an_adapter_that_returns_the_wrong_thing_is_wrong_usage(name, problem):
 def test_bad_options_are_rejected(options, problem):
     with pytest.raises(UsageError, match=problem):
         OffloadSubject(**{"name": "engine", "manage": keep, **options})
+
+
+def test_a_variation_of_a_layer_shares_the_cause_of_the_simpler_one():
+    [subject] = [m.subject for m in MUTANTS if m.subject.name == "NoFetchForTranspose"]
+    ops = ["custom_function", "custom_function_attribute"]
+    trial = Trial(subject, "", Engine, open_lane("cpu"), PROFILES["quick"], 0, ops)
+    with torch.random.fork_rng():
+        cases = [case for case in all_laws()["offload.expressions"].cases(trial) if case.op in ops]
+        causes = {case.op: explain(trial, case, judge(trial, case)).cause for case in cases}
+    assert causes == dict.fromkeys(ops, "layers[custom_function]")

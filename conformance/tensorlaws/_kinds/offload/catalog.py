@@ -213,3 +213,24 @@ LAYERS = {
         "b=nn.Buffer(torch.zeros(32)))"
     ),
 }
+
+# Each of these works like a simpler entry. If both fail, that is one fault.
+SIMPLER = {
+    "custom_function_of_view": "custom_function",
+    "custom_function_attribute": "custom_function",
+    "legacy_spectral_norm": "legacy_weight_norm",  # a pre-hook reads the weight
+    "prune": "legacy_weight_norm",
+    "tied_embedding": "tied",
+    "Conv2d": "Conv1d",
+    "Conv3d": "Conv1d",
+    "channels_last": "Conv2d",
+    "BatchNorm2d": "BatchNorm1d",
+    "Embedding_max_norm": "Embedding",
+    "Embedding_sparse": "Embedding",
+    "TransformerEncoderLayer": "MultiheadAttention",
+    "TransformerEncoderLayer_fused": "TransformerEncoderLayer",
+    "TransformerDecoderLayer": "MultiheadAttention",
+    "GRU": "RNN",
+    "LSTM": "RNN",
+    "returns_view_of_weight": "returns_weight",
+}

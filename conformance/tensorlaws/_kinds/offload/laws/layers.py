@@ -10,12 +10,14 @@ from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
     Scenario,
     offload_law,
+    scenario,
     scenarios_in,
     under_budgets,
 )
 from tensorlaws._kinds.offload.catalog import (
     EXPRESSIONS,
     LAYERS,
+    SIMPLER,
     Expression,
     using,
 )
@@ -46,9 +48,12 @@ def of_expression(trial: EngineTrial, op: str) -> Scenario:
 
 def of_layer(trial: EngineTrial, op: str, source: str) -> Scenario:
     inputs = {"layer": Expression(source)}
+    simpler = []
+    if like := SIMPLER.get(op):
+        simpler = [of_layer(trial, like, LAYERS.get(like) or using(EXPRESSIONS[like]))]
     if "training" in trial.subject.waives:
-        return Scenario(op, infers, inputs)
-    return Scenario(op, infers_and_trains, inputs, ("training",))
+        return Scenario(op, infers, inputs, builds_on=simpler)
+    return Scenario(op, infers_and_trains, inputs, ("training",), builds_on=simpler)
 
 
 def infers(subject: Engine, layer: Any) -> Steps:
@@ -75,6 +80,7 @@ def as_the_root(subject: Engine, layer: Any) -> Steps:
     yield subject.infer(model), subject.infer(model)
 
 
+@scenario(builds_on=[Scenario("as_the_root", as_the_root, {"layer": Expression("linear()")})])
 def root_with_own_weight(subject: Engine) -> Steps:
     root = Layer(lambda self, x: self.inner(x @ self.p), inner=Net(), p=weight(32, 32))
     model = subject.manage(root)

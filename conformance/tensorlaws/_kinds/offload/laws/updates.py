@@ -268,6 +268,7 @@ def grad_scaler(subject: Engine) -> Steps:
     yield scaler.get_scale(), weights(model)
 
 
+@scenario(builds_on=[Scenario("grad_scaler", grad_scaler, budget=ROOMY)])
 def grad_scaler_with_clipping(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     optimizer, scaler = (
