@@ -41,6 +41,7 @@ BUGS = {
         "op(args[0].scale))",
         "op(args[0].scale) if op is aten.t.default else args[0].scale)",
     ),
+    "loops": ("return op(*map(values, args), **kwargs)", "return op(*args, **kwargs)"),
     "unwrap": ("* self.scale\n", "* self.scale.flatten()[0] * 2\n"),
     "numpy": (
         "    target.codes.copy_",
@@ -117,6 +118,12 @@ def test_a_crash_in_a_shared_op_is_headed_by_that_op(check):
 def test_a_shared_scale_is_blamed_on_the_handler_that_shares_it(check):
     _, [head] = check("shares", laws=["layout.copies_do_not_alias"], options=["--op", "clone"])
     assert blamed_function(head) == "on_both"
+
+
+def test_a_recursion_is_blamed_on_the_line_that_starts_it_over(check):
+    _, [head] = check("loops", laws=["dispatch.own_shapes"], options=["--op=*mm", "--op=linear"])
+    assert "RecursionError" in head["message"]
+    assert blamed_function(head) == "product"
 
 
 def test_an_unwrap_that_garbles_values_is_told_once(check):

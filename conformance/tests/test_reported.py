@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "reported"))
 reporting = importlib.import_module("reporting")
@@ -20,6 +21,8 @@ def each(reports):
 @each(REPORTS)
 def test_the_check_passes_on_the_sound_class_and_fails_on_the_faulty_one(report, device):
     report.check(report.sound, device)
+    if report.faulty.name == "module_to_in_inference_mode" and torch.__version__ < (2, 13):
+        pytest.skip("this torch does not dispatch the op that the faulty class refuses")
     with pytest.raises(Exception):  # noqa: B017 (each fault has an error of its own)
         report.check(report.faulty, device)
 

@@ -28,11 +28,15 @@ def from_two_ranks(model, optimizer):
     )
 
 
-def plain_after(steps):
-    plain = small_model()
-    optimizer = torch.optim.AdamW(plain.parameters(), lr=0.01)
+def plain_resumed(load, device, steps=0):
+    """Plain torch from the same file. Training it anew would round as this processor does."""
+    plain = small_model().to(device)
+    optimizer = torch.optim.AdamW(plain.parameters())
+    load(plain, optimizer)
+    assert all(state["step"] == 2 for state in optimizer.state.values())
+    assert len(optimizer.state) == len(list(plain.parameters()))
     for _ in range(steps):
-        step(plain, optimizer, "cpu")
+        step(plain, optimizer, device)
     return plain
 
 
@@ -42,12 +46,12 @@ def test_training_resumes(device, load):
     model = small_model()
     optimizer = offload(model, device, 1024).optimizer(torch.optim.AdamW)
     load(model, optimizer)
-    assert_same_weights(model, plain_after(2))
+    assert_same_weights(model, plain_resumed(load, device))
     step(model, optimizer, device)
-    assert_same_weights(model, plain_after(3))
+    assert_same_weights(model, plain_resumed(load, device, steps=1))
 
 
 def test_a_whole_model_loads_and_is_offloaded_again(device):
     model = torch.load(SAVED / "offloaded-0.1.pt", weights_only=False)["module"]
     offload(model, device, 1024)
-    assert_same(model(rows(device)), plain_after(2)(rows("cpu")))
+    assert_same(model(rows(device)), plain_resumed(from_one_process, device)(rows(device)))

@@ -23,7 +23,7 @@ from engine_models import (
 )
 from safetensors.torch import save_file
 from test_engine_mixed_precision import ByHand, assert_equal, weights
-from test_engine_old_files import from_two_ranks, plain_after
+from test_engine_old_files import from_two_ranks, plain_resumed
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -125,7 +125,7 @@ def an_old_checkpoint_loads(folder):
     optimizer = handle.optimizer(torch.optim.AdamW)
     from_two_ranks(model, optimizer)
     step(model, optimizer, "cpu")
-    assert_same_weights(model, plain_after(3))
+    assert_same_weights(model, plain_resumed(from_two_ranks, "cpu", steps=1))
 
 
 CHECKS = [

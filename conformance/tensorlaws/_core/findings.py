@@ -21,7 +21,9 @@ _TORCH_SUBCLASSES = re.compile(
     rf"{re.escape(_TORCH)}(masked|nested|sparse.semi|testing._internal.\w+_tensor|_subclasses.fake"
     r"|distributed.(tensor|fsdp|_functional_collectives))"
 )
-_COMPILER = re.compile(rf"{re.escape(_TORCH)}(_dynamo.(convert_frame|exc|output_graph)|_?export)")
+_COMPILER = re.compile(
+    rf"{re.escape(_TORCH)}(_dynamo.(convert_frame|exc|output_graph)|_functorch.aot_|_?export)"
+)
 _STDLIB = sysconfig.get_paths()["stdlib"]
 
 # What torch and Python raise when every override answers NotImplemented.
@@ -113,6 +115,8 @@ def summary(error: BaseException) -> str:
     """An exception's type and the start of its message, on one line."""
     text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)[:2000]).split())
     text = text.partition("from user code:")[0].rstrip()  # the compiler's advice follows
+    if isinstance(error, RecursionError):  # the rest depends on where the stack ran out
+        text = text.partition(" while ")[0].partition(" in comparison")[0]
     text = re.sub(r" at 0x[0-9a-f]+", "", text)  # or two runs would give different reports
     return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
 
@@ -147,9 +151,9 @@ def crash_from(error: BaseException, call: str = "", is_own: IsOwn = is_own_code
     frames = frames_of(error)
     if compiling:  # the compiler runs everything on torch's FakeTensor, which is then no subject
         frames = [frame for frame in frames if not frame.file.startswith(_TORCH)]
-    frame = deepest_own(frames, is_own)
     if isinstance(error, RecursionError):  # where the stack ran out says nothing
-        return Crash(message, "RecursionError", whole=bool(call))
+        frames = _first_round([frame for frame in frames if is_own(frame.file)])
+    frame = deepest_own(frames, is_own)
     if frame is None:
         return Crash(message, _start_of(re.sub(r"\d+", "N", summary(error))), whole=bool(call))
     # A line that passes every call on to torch raises many things: the first word tells them apart.
@@ -158,6 +162,12 @@ def crash_from(error: BaseException, call: str = "", is_own: IsOwn = is_own_code
     crash = Crash(f"{message} (at {frame.file_name}:{frame.line})", cause, whole=bool(call))
     crash.blame = str(frame)
     return crash
+
+
+def _first_round(frames: list[Frame]) -> list[Frame]:
+    """The frames of a recursion, up to the line that starts it over. Empty if none does."""
+    repeats = (index for index, frame in enumerate(frames) if frame in frames[:index])
+    return frames[: next(repeats, 0)]
 
 
 def _start_of(text: str) -> str:

@@ -193,6 +193,8 @@ class TensorSide(Side[TensorSubject]):
         # The compiler runs handlers without values, and a packed weight's ops see only its bytes.
         if "backend" in case.inputs or case.batch or trial.subject.module:
             return Location()
+        if failure.error == "RecursionError":  # it would be slow to trace, and names its own line
+            return Location()
         found = blame.locate(cls(trial, case, False), failure, run, _ADAPTER_CALLS)
         # What goes wrong with no op at all is one fault, whichever handler shows it.
         return replace(found, cause="wrap") if case.cause == "wrap" and found.cause else found
