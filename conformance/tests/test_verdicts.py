@@ -59,6 +59,11 @@ def poison_for_matrices(x):
         poison()
 
 
+def overwrite_memory(_):
+    """As a write out of bounds does, this kills a later and innocent op."""
+    torch.Tensor.digamma_ = lambda self: os.abort()
+
+
 class Float8(Wrapper):
     def __init__(self, held):
         self.codes = held.to(torch.float8_e4m3fn)
@@ -100,6 +105,7 @@ SUBJECTS = [
     doing("changes_everything", "abs", change_everything),
     doing("sets_a_flag", "abs", lambda x: setattr(torch.backends.cudnn, "benchmark", True)),
     doing("poisons", "abs", poison_for_matrices),
+    doing("overwrites_memory", "abs", overwrite_memory, calls=["x.digamma_()"]),
     doing("bad_state", "", None, state=half_has_no_state),
     doing("own_call", "hypot", lambda x, y: x.neg_(), calls=["torch.hypot(x, y) + x"]),
     doing("mistyped_call", "", None, calls=["torch.ops.aten.no_such_op(x)"]),
@@ -179,6 +185,12 @@ def test_a_poisoned_device_costs_one_case():
     assert list(absolute.outcomes.values()) == ["crash", "pass", "pass"]
     assert "left the device unusable" in absolute.message
     assert negated.verdict == "pass"
+
+
+def test_a_death_that_an_earlier_law_caused_is_not_blamed_on_a_later_one():
+    run("overwrites_memory", "dispatch.own_shapes", "abs")
+    [later] = run("overwrites_memory", "dispatch.in_place", "digamma")
+    assert later.verdict == "pass"
 
 
 def test_a_wrap_that_breaks_the_basics_is_told_once():

@@ -23,6 +23,7 @@ class Supervisor:
     def __init__(self) -> None:
         self._worker: Worker | None = None
         self._home: tuple[str, str] | None = None
+        self._jobs_of_worker = 0
         self._fatal: defaultdict[tuple[Any, ...], dict[str, Failure]] = defaultdict(dict)
         self.is_cancelled = False
 
@@ -33,6 +34,8 @@ class Supervisor:
             self.stop()
             preload = () if job.ops else all_laws()[job.law].side.slow_imports
             self._worker, self._home = Worker(job.target, preload), home
+            self._jobs_of_worker = 0
+        self._jobs_of_worker += 1
         return self._worker
 
     def stop(self) -> None:
@@ -76,9 +79,16 @@ class Supervisor:
                     done.append(item)
                 last = item
         except Died as death:
+            if self._jobs_of_worker > 1 and not death.hung and not self.is_cancelled:
+                # Memory that an earlier law overwrote can kill much later. So ask a new worker.
+                self.stop()
+                return self._try(job, done)
             if not opened:
                 problem = f"subject {job.subject} on {job.lane}: its adapter {death}"
                 raise UsageError(f"{problem}\n{death.output[-2000:]}") from None
+            if death.step is None and done and not death.hung:
+                message = f"something {death} between cases: an earlier one may have spoilt memory"
+                return [*done, _unfinished(job, "crash", message=message, fails=True)]
             if death.step is None:
                 raise SuiteError(f"between cases, tensorlaws {death}\n{death.output}") from None
             last = jobs.Spoilt(death.step, _failure_of(death))

@@ -81,7 +81,9 @@ def assigned_in_inference_mode(subject: TensorSide, x: Tensor) -> Yields:
 
 def _inference_cases(cases: CaseBuilder) -> Iterator[Case]:
     yield from every_call("inference_mode", WITH_FLAGS)(cases)
-    yield cases.of_x(made_in_inference_mode, "wrap", wrap=(), raw=("x",), cause="inference_mode")
+    if not (cases.subject.lift and cases.subject._has_context):  # such a mode takes no plain tensor
+        options = {"wrap": (), "raw": ("x",), "cause": "inference_mode"}
+        yield cases.of_x(made_in_inference_mode, "wrap", **options)
     yield cases.of_x(assigned_in_inference_mode, "module", cause="inference_mode")
 
 
