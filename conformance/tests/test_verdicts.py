@@ -59,6 +59,15 @@ def poison_for_matrices(x):
         poison()
 
 
+GUARDS = []
+
+
+def leave_autograd_off(_):
+    """As happens when an error keeps one of torch's guards alive."""
+    GUARDS.append(torch._C._AutoDispatchBelowAutograd())
+    GUARDS[-1].__enter__()
+
+
 def overwrite_memory(_):
     """As a write out of bounds does, this kills a later and innocent op."""
     torch.Tensor.digamma_ = lambda self: os.abort()
@@ -106,6 +115,7 @@ SUBJECTS = [
     doing("sets_a_flag", "abs", lambda x: setattr(torch.backends.cudnn, "benchmark", True)),
     doing("poisons", "abs", poison_for_matrices),
     doing("overwrites_memory", "abs", overwrite_memory, calls=["x.digamma_()"]),
+    doing("leaves_autograd_off", "abs", leave_autograd_off),
     doing("bad_state", "", None, state=half_has_no_state),
     doing("own_call", "hypot", lambda x, y: x.neg_(), calls=["torch.hypot(x, y) + x"]),
     doing("mistyped_call", "", None, calls=["torch.ops.aten.no_such_op(x)"]),
@@ -155,6 +165,12 @@ def test_global_state_does_not_outlive_a_case():
     assert [result.verdict for result in after] == ["unsupported", "pass", "pass"]
     sound = run("sound", "dispatch.own_shapes", "abs", "sum", "mm")
     assert [list(result.outcomes) for result in after] == [list(r.outcomes) for r in sound]
+
+
+def test_dispatch_keys_do_not_outlive_a_case():
+    run("leaves_autograd_off", "dispatch.own_shapes", "abs")
+    [after] = run("leaves_autograd_off", "autograd.double_backward", "tanh")
+    assert after.verdict == "pass"
 
 
 def test_a_subject_may_set_a_backend_flag_after_opinfo_is_imported():

@@ -117,7 +117,7 @@ def summary(error: BaseException) -> str:
     text = text.partition("from user code:")[0].rstrip()  # the compiler's advice follows
     if isinstance(error, RecursionError):  # the rest depends on where the stack ran out
         text = text.partition(" while ")[0].partition(" in comparison")[0]
-    text = re.sub(r" at 0x[0-9a-f]+", "", text)  # or two runs would give different reports
+    text = re.sub(r" at 0x[0-9a-f]+|\b\d{14,15}\b", "", text)  # addresses differ between runs
     return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
 
 

@@ -57,6 +57,20 @@ def _autocast(device: str) -> list[tuple[Any, Any]]:
     ]
 
 
+def _dispatch_keys() -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """One of torch's guards that an error has kept alive sets stale keys when it is freed."""
+    included, excluded = (
+        _c(f"_dispatch_tls_local_{which}_set") for which in ("include", "exclude")
+    )
+    forced = []  # a guard undoes its work when it is freed, so these are kept
+
+    def restore(keys: tuple[Any, Any]) -> None:
+        forced.append(_c("_ForceDispatchKeyGuard")(*keys))
+        forced[-1].__enter__()
+
+    return lambda: (included(), excluded()), restore
+
+
 _DEFAULT_DEVICE = torch_name("torch:_GLOBAL_DEVICE_CONTEXT")
 _FORWARD_AD = torch_name("torch.autograd.forward_ad")
 _top_saved_hooks = _c("_autograd._top_saved_tensors_default_hooks")
@@ -80,6 +94,7 @@ SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     ),
     _stack(lambda: _FORWARD_AD._current_level, _FORWARD_AD.exit_dual_level),
     (torch.is_grad_enabled, torch.set_grad_enabled),
+    (_c("_is_fwd_grad_enabled"), _c("_set_fwd_grad_enabled")),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_num_threads, torch.set_num_threads),
     (
@@ -103,6 +118,7 @@ SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
         torch.__future__.set_overwrite_module_params_on_conversion,
     ),
     (os.getcwd, os.chdir),
+    _dispatch_keys(),  # last, since modes and autocast change them too
 ]
 
 _READERS = [read for read, _ in SETTINGS]
