@@ -24,7 +24,7 @@ from tensorlaws._report.model import (
 )
 from tensorlaws._report.publish import Publisher
 from tensorlaws._run import rerun
-from tensorlaws._run.check import check, demand_ops
+from tensorlaws._run.check import check
 
 _OUTPUTS = {
     "--json": "write the report as JSON",
@@ -169,9 +169,7 @@ def _check(args: argparse.Namespace) -> int:
 
 def _merge(args: argparse.Namespace) -> int:
     publisher = _publisher(args, dict.fromkeys(args.reports, "a report to merge"))
-    report = merge(args.reports)
-    demand_ops(report)
-    return publisher.publish(report)
+    return publisher.publish(merge(args.reports))
 
 
 def _bench(args: argparse.Namespace) -> int:

@@ -127,10 +127,18 @@ def test_only_the_ops_or_the_failures_that_are_asked_for_run_again(run):
         ([CLONES, "--failed", "old", "--op", "x"], "has nothing that failed there"),
         ([CLONES, "--failed", "clean"], "nothing failed in it"),
         ([CLONES, "--failed", "old", "--html", "old"], "overwrite the file given as --failed"),
-        ([CLONES, *THREE_LAWS, "--op", "bits", "--op", "bytes"], "'bytes' matches no op"),
+        ([CLONES, *THREE_LAWS, "--op", "bytes"], "'bytes' matches no op"),
     ]:
         status, out, err = run("check", *options)
         assert (status, out, complaint in err) == (2, "", True), err
+
+
+def test_a_mistyped_op_is_wrong_usage_that_keeps_the_results_of_the_other_ops(run):
+    ops = ["--op", "bits", "--op", "bytes"]
+    status, out, err = run("check", RIGHT, *THREE_LAWS, *ops, "--json", "report")
+    assert (status, "'bytes' matches no op" in err) == (2, True)
+    assert out.rstrip().endswith("NOT CHECKED IN FULL")
+    assert [(row["op"], row["verdict"]) for row in saved("report")["results"]] == [("bits", "pass")]
 
 
 def test_a_mend_turns_the_rerun_green_and_removes_the_script(run):

@@ -68,6 +68,7 @@ def judge(report: Report, baseline: Baseline | None = None, strict: bool = False
     may_be_empty = _is_one_of_several_shards(report) and report.ops  # its laws lack those ops
     if not (may_be_empty or any(r.cases or r.suite_error for r in report.results)):
         gaps, notes = ["no case ran"], []
+    gaps += [f"--op {glob!r} matches no op of this run" for glob in report.unmatched_ops()]
     if baseline is None:
         return Judgement(report, [r for r in report.results if r.fails], gaps, notes)
     found = differences(report, baseline)

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tensorlaws._core.lane import LANES
 from tensorlaws._core.result import VERDICTS, Result
+from tensorlaws._core.trial import op_matches
 
 Key = TypeVar("Key", bound=Hashable)
 Job = tuple[str, str, str]  # subject, lane, law
@@ -51,6 +52,13 @@ class Report:
     def all_ops(self) -> bool:
         """Whether each law that ran was given all of its ops."""
         return not (self.ops or self.rerun)
+
+    def unmatched_ops(self) -> list[str]:
+        """Only the laws know their ops, so a mistyped --op shows once all of them have run."""
+        if (self.shard and self.shard.count > 1) or self.suite_errors():
+            return []
+        ops = {result.op for result in self.results}
+        return [glob for glob in self.ops if not any(op_matches(op, [glob]) for op in ops)]
 
     def settings(self) -> list[str]:
         """What it takes to repeat the run, as lines of text."""

@@ -45,12 +45,18 @@ class Publisher:
 
     def publish(self, report: Report) -> int:
         """Returns the exit status."""
+        failures = [
+            f"--op {glob!r} matches no op of this run: "
+            "ops are named as in the report, such as linear or copy_"
+            for glob in report.unmatched_ops()
+        ]
+        if failures and not report.results:  # nothing ran, so the last run's files and scripts stay
+            raise UsageError("; ".join(failures))
         if self.writes_scripts:
             # A cause that is partly old gets the script of a new failure.
             new = judge(report, self.baseline).failing
             report = replace(report, results=scripts.attach(report.results, first=new))
         judgement = judge(report, self.baseline, self.strict)
-        failures = []
         # Files come first, and each is tried: a run's results are dear, and stdout may be closed.
         for option, path in self.paths.items():
             if why := self._reason_to_keep(option, path, judgement):

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorlaws import _targets
-from tensorlaws._core.errors import UsageError
 from tensorlaws._core.result import Result
-from tensorlaws._core.trial import op_matches
 from tensorlaws._report import console, paths
 from tensorlaws._report.model import Report, Shard, tally
 from tensorlaws._run import rerun
@@ -36,7 +34,6 @@ def check(
         shard=Shard(*shard, whole.digest()) if shard else None,
         libraries=whole.libraries,
     )
-    demand_ops(report)
     if failures and not shard and (names := rerun.left_out(failures, report)):
         console.say(f"tensorlaws: failed before, and now waived or not asked for: {names}")
     return report
@@ -53,15 +50,3 @@ def _run(jobs: Sequence[Job], workers: int) -> list[Result]:
             advance(f"{job.subject}  {job.law}  {job.lane}: {words}", failed)
 
         return run_jobs(jobs, workers, tell)
-
-
-def demand_ops(report: Report) -> None:
-    """Only the laws know their ops, so a mistyped --op shows once all of them have been asked."""
-    if (report.shard and report.shard.count > 1) or report.suite_errors():
-        return
-    for glob in report.ops:
-        if not any(op_matches(result.op, [glob]) for result in report.results):
-            raise UsageError(
-                f"--op {glob!r} matches no op of this run: "
-                "ops are named as in the report, such as linear or copy_"
-            )
