@@ -78,6 +78,12 @@ def test_plain_data_parallelism_passes_every_case(law, profile):
     assert [result for result in results if result.verdict != "pass"] == []
 
 
+@pytest.mark.parametrize("seed", [1, 2])  # the second finds the ranks of the first still running
+def test_ranks_get_the_same_inputs_as_the_plain_process_under_any_seed(seed):
+    [result] = run("replicated", "ranks.single_process", ops=("Linear/2",), seed=seed)
+    assert result.verdict == "pass"
+
+
 def test_sharded_weights_pass_the_memory_law():
     assert run("sharded", "ranks.memory", ops=("gradients/2",))[0].verdict == "pass"
 

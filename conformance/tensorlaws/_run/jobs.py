@@ -15,7 +15,7 @@ from tensorlaws._run import known, process
 from tensorlaws._run.libraries import libraries_of
 from tensorlaws._run.ranks import run_on_ranks
 from tensorlaws._run.results import results_of
-from tensorlaws._run.trials import open_trial
+from tensorlaws._run.trials import Settings, open_trial
 
 OPENED = "opened"  # the adapter works, so a later death is no longer wrong usage
 
@@ -35,7 +35,7 @@ class Job:
     scripts: bool = True  # write a script for each cause, and try it in a new process
 
     @property
-    def trial(self) -> tuple[str, str, str, int, float | None]:
+    def trial(self) -> Settings:
         return self.target, self.lane, self.profile, self.seed, self.timeout
 
 
@@ -57,7 +57,7 @@ def describe(target: str, lane: str) -> Iterator[dict[str, Any]]:
         yield {"name": subject.name, "target": own_target, "laws": laws, "libraries": libraries}
 
 
-_trials: dict[tuple[Any, ...], Trial[Any]] = {}  # only the last, whose cache its next law can use
+_trials: dict[Settings, Trial[Any]] = {}  # only the last, whose cache its next law can use
 
 
 def run(job: Job, done: list[Result], fatal: dict[str, Failure]) -> Iterator[Any]:

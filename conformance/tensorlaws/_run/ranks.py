@@ -25,7 +25,7 @@ from tensorlaws._core.runner import SpoiltProcess, execute
 from tensorlaws._core.trial import Failure, Run, Trial
 from tensorlaws._run.pool import Died, Worker
 from tensorlaws._run.process import announce
-from tensorlaws._run.trials import open_trial
+from tensorlaws._run.trials import Settings, open_trial
 
 SHORT_TIMEOUT = 3  # of the process group, in seconds, where ranks are made to part ways
 _GRACE_SECONDS = 1  # after one rank's error, for the others to come to theirs
@@ -49,10 +49,11 @@ def run_on_ranks(trial: Trial[Any], case: Case, seed: int, folder: Path) -> list
         trial.target, trial.lane.name, *key, trial.side.rank_imports
     )
     seconds = trial.profile.timeout + SHORT_TIMEOUT * parting
+    settings = trial.target, trial.lane.name, trial.profile.name, trial.seed, trial.profile.timeout
     runs: list[Run] = []
     try:
         for rank, worker in enumerate(team):
-            worker.start(_play, trial.target, trial.lane.name, case, seed, rank, folder, seconds)
+            worker.start(_play, settings, case, seed, rank, folder, seconds)
         runs = _collect(team, case, wait_for_all=parting)
         return runs
     finally:
@@ -122,7 +123,7 @@ def _failure_of(death: Died, case: Case | None) -> Failure | None:
 
 # What follows runs in each rank.
 
-_trials: dict[str, Trial[Any]] = {}
+_trials: dict[Settings, Trial[Any]] = {}
 
 
 def _join(lane: str, rank: int, size: int, path: Path, timeout: float) -> Iterator[Run]:
@@ -140,11 +141,11 @@ def _join(lane: str, rank: int, size: int, path: Path, timeout: float) -> Iterat
 
 
 def _play(
-    target: str, lane: str, case: Case, seed: int, rank: int, folder: Path, seconds: float
+    settings: Settings, case: Case, seed: int, rank: int, folder: Path, seconds: float
 ) -> Iterator[Run]:
-    if target not in _trials:
-        _trials[target] = open_trial(target, lane)
-    trial = _trials[target]
+    if settings not in _trials:
+        _trials[settings] = open_trial(*settings)
+    trial = _trials[settings]
     announce(case.id, seconds)
     try:
         yield execute(trial.side(trial, case, False, rank, folder), seed)

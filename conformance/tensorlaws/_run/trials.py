@@ -13,6 +13,9 @@ from tensorlaws._core.profile import PROFILES
 from tensorlaws._core.trial import Trial
 from tensorlaws._private.global_state import GlobalStateKept
 
+# The arguments of open_trial. With the same ones, another process has the same trial.
+Settings = tuple[str, str, str, int, float | None]
+
 
 def open_trial(
     target: str, lane: str, profile: str = "quick", seed: int = 0, timeout: float | None = None
