@@ -229,6 +229,12 @@ def test_a_fault_in_the_adapter_names_the_option(name, law, message):
         run(name, law)
 
 
+@pytest.mark.parametrize("seed", [-1, 2**64 - 1, 16**40])  # the last is as large as a commit's hash
+def test_any_whole_number_is_a_seed(seed):
+    job = Job(f"{__file__}:sound", "sound", "dispatch.random", "cpu", seed=seed)
+    assert {result.verdict for result in supervisor.run(job)} == {"pass"}
+
+
 def test_an_error_in_the_suite_costs_one_law():
     job = Job(f"{__file__}:sound", "sound", "dispatch.random", "cpu", seed=math.nan)
     [result] = supervisor.run(job)

@@ -35,7 +35,7 @@ def execute(side: Side[Any], seed: int | None = None) -> Run:
     run = Run(comparison=side.comparison)
     fixed = [read() for read in UNRESTORABLE]
     with contextlib.nullcontext() if side.is_plain else GlobalStateKept():
-        _play(side, run, side.trial.seed if seed is None else seed)
+        _play(side, run, side.trial.torch_seed if seed is None else seed)
     if fixed != [read() for read in UNRESTORABLE]:
         left_on = Wrong("left inference mode on, or __torch_function__ off", "a mode is left on")
         raise SpoiltProcess(Failure(left_on, 2**30, died=True))
@@ -152,7 +152,7 @@ def departures(trial: Trial[Any], case: Case) -> list[Failure]:
         return [death]
     if case.ranks or case.earlier:
         return _departures_with_folder(trial, case)
-    return _departures_here(trial, case, trial.seed, None, None)
+    return _departures_here(trial, case, trial.torch_seed, None, None)
 
 
 def _departures_here(
@@ -226,7 +226,7 @@ def _compare(case: Case, got: Run, want: Run, cut_short: bool = False) -> Iterat
 def _departures_with_folder(trial: Trial[Any], case: Case) -> list[Failure]:
     with tempfile.TemporaryDirectory() as plain, tempfile.TemporaryDirectory() as own:
         # Each part has its own seed, so that one that loads starts from other weights.
-        for seed, part in enumerate(filter(None, [case.earlier, case]), trial.seed):
+        for seed, part in enumerate(filter(None, [case.earlier, case]), trial.torch_seed):
             run_part = _departures_on_ranks if part.ranks else _departures_here
             if failures := run_part(trial, part, seed, Path(plain), Path(own)):
                 return failures if part is case else [_in_earlier(failures[0])]

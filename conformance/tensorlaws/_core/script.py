@@ -83,7 +83,7 @@ class _Writer:
         self.draws = plain.may_draw
         if case.rules.oracle and not failure.died and not case.ranks:
             execute(plain)  # its names may depend on what it met, such as rounding
-            unused = torch.Generator().manual_seed(trial.seed + 1).get_state()
+            unused = torch.Generator().manual_seed(trial.torch_seed + 1).get_state()
             self.draws = trial.lane.name != "cpu" or not torch.get_rng_state().equal(unused)
         self.side = trial.side(trial, case, False)
         self.own = self.side.script_names()
@@ -224,7 +224,7 @@ class _Writer:
         """The body of ``run``: the inputs as a run builds them, and then the program."""
         case, used = self.case, names_in(ast.Module(program, []))
         values = {name: value for name, value in case.inputs.items() if isinstance(value, Value)}
-        built = [f"torch.manual_seed({self.trial.seed})"] * bool(values)
+        built = [f"torch.manual_seed({self.trial.torch_seed})"] * bool(values)
         built += [f"{name} = {self._built(value)}" for name, value in values.items()]
         built = [line for line in built if line != "device = device"]  # the script's own
         lines = []
@@ -233,7 +233,7 @@ class _Writer:
             if step in self.own:
                 self._provide(step)
                 lines.append(f"{name} = {step}({name})")
-        lines += [f"torch.manual_seed({self.trial.seed + 1})"] * self.draws
+        lines += [f"torch.manual_seed({self.trial.torch_seed + 1})"] * self.draws
         for name, value in case.inputs.items():
             if isinstance(value, Fragment):
                 self.definitions.need_all(ast.parse(value.definition), value.names)

@@ -99,6 +99,11 @@ class Trial(Generic[S]):
         return self.lane.device
 
     @property
+    def torch_seed(self) -> int:
+        """The seed, within the 64 bits that torch takes and with room to count on from it."""
+        return self.seed % 2**63
+
+    @property
     def is_quick(self) -> bool:
         return self.profile.samples is not None
 

@@ -58,7 +58,7 @@ class Engine(Side[OffloadSubject]):
         self.save: Callable[..., object] = adapter.save or checkpoints.save_distributed
         self.load: Callable[..., object] = adapter.load or checkpoints.load_distributed
         self.budget: int = self.case.setting.get("budget", BUDGET)
-        self.seed = self.trial.seed
+        self.seed = self.trial.torch_seed
         self.generator = torch.Generator()  # for inputs, whatever else draws random numbers
         self.comparison.whole_model = True
         self.comparison.tolerance = self.case.setting.get("tolerance")

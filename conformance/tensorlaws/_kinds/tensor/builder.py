@@ -130,7 +130,7 @@ class CaseBuilder:
             return False
         known = self.trial.cache.setdefault("accepted", {})
         if value.identity not in known:
-            torch.default_generator.manual_seed(self.trial.seed)
+            torch.default_generator.manual_seed(self.trial.torch_seed)
             tensor = value.make(_CPU if isinstance(value, opinfo.Sample) else self.trial.device)
             known[value.identity] = tensor.layout == torch.strided and self.subject._takes(tensor)
         return bool(known[value.identity])
