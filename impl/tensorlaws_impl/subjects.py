@@ -60,7 +60,9 @@ def _evicted(plain: torch.Tensor) -> HookParam:
     """A HookParam that takes turns on the device with a ballast as large as the budget."""
     if plain.is_meta:  # there are no bytes to move
         return HookParam(plain, plain.requires_grad)
-    store = BufferStore(plain.device, budget=64 * (plain.untyped_storage().nbytes() // 16 + 1))
+    # The budget must hold the tensor, also after an op such as addbmm_ has made a tiny one grow.
+    budget = max(1024, 64 * (plain.untyped_storage().nbytes() // 16 + 1))
+    store = BufferStore(plain.device, budget=budget)
     param = HookParam(plain, plain.requires_grad)
     ballast = HookParam(plain.new_zeros(store.budget, dtype=torch.uint8), requires_grad=False)
     HookParam.attach_fetcher(ChunkFetcher(store), store)

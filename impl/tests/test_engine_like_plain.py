@@ -265,3 +265,27 @@ def test_torch_compile_gives_the_eager_results(device, budget, backend):
         loss(compiled, device).backward(), loss(plain, device).backward()
     assert_same(gradients(model), gradients(plain))
     assert handle.stats.peak_resident_bytes <= budget
+
+
+@both_paths
+def test_addbmm_in_place_grows_a_parameter(device, budget):
+    model, plain, _ = pair(device, budget, nn.ParameterList([torch.ones(1), torch.zeros(WIDTH)]))
+    batches = rows(device).view(2, 4, 4)
+    with torch.no_grad():
+        for each in (model, plain):
+            each[0].addbmm_(batches, batches)
+    assert model[0].shape == (4, 4)
+    assert_same_weights(model, plain)
+
+
+@both_paths
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_fused_observer_sizes_its_buffers_in_its_first_pass(device, budget):
+    observed = stack()
+    observed.insert(3, torch.ao.quantization.default_fused_per_channel_wt_fake_quant())
+    model, plain, _ = pair(device, budget, observed)
+    for _ in range(2):
+        loss(model, device).backward(), loss(plain, device).backward()
+    assert model[3].scale.shape == (2,)
+    assert_same_weights(model, plain)
+    assert_same(gradients(model), gradients(plain))

@@ -27,6 +27,8 @@ _FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_
 # The batch norms update these without saying so in their schemas.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+# Besides ops with `out`, these may resize what they write. No schema or tag tells of the last two.
+_RESIZES = ("resize_", "resize_as_", "set_", "addbmm_", "_fused_moving_avg_obs_fq_helper")
 _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
 _NEW = ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
 # Parts of the names of ops that look at an operand's whole storage, or keep it in their result.
@@ -74,7 +76,7 @@ def describe(func: Any) -> Op:
     names = [a.name for a in arguments]
     one_tensor = func.namespace == "aten" and sum("Tensor" in str(a.type) for a in arguments) == 1
     aliases = any(result.alias_info is not None for result in schema.returns)
-    resizes = name in ("resize_", "resize_as_", "set_") or any(a.is_out for a in arguments)
+    resizes = name in _RESIZES or any(a.is_out for a in arguments)
     changes_layout = torch.Tag.inplace_view in func.tags and not resizes
     sees_storage = any(part in name for part in _SEES_STORAGE)
     is_simple = (
