@@ -79,6 +79,21 @@ def test_hooks_and_gradients_outlast_offload_and_remove(device):
     assert seen == pytest.approx([seen[0], 2 * seen[0], 3 * seen[0]], rel=1e-4)
 
 
+@both_paths
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_new_hook_runs_after_an_earlier_one_was_removed(device, budget, register):
+    model, seen = stack(), []
+    add_hook = getattr(model[0].weight, register)
+    add_hook(print).remove()
+    handle = offload(model, device, budget)
+    with add_hook(lambda _: seen.append("offloaded")):
+        loss(model, device).backward()
+    handle.remove()
+    with add_hook(lambda _: seen.append("plain again")):
+        loss(model, "cpu").backward()
+    assert seen == ["offloaded", "plain again"]
+
+
 def test_a_graph_from_before_is_refused(device):
     model = stack()
     old = loss(model, "cpu")

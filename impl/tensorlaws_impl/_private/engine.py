@@ -5,6 +5,7 @@ import functools
 import sys
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -205,9 +206,13 @@ def becoming(tensor: Tensor, other: Tensor) -> Callable[[], None]:
     that has just run are.
     """
     with no_subclass_torch_function():
+        # Each table of hooks belongs to the Python object, and autograd knows it through the
+        # contents. So it is attached again, even if empty: later hooks go into that same table.
         hooks = tensor._backward_hooks
         late_hooks: Any = tensor._post_accumulate_grad_hooks  # an OrderedDict
         new_late_hooks = dict(other._post_accumulate_grad_hooks or {})
+        if late_hooks is None and new_late_hooks:
+            late_hooks = OrderedDict()
         classes, attributes = (type(other), type(tensor)), (vars(other), vars(tensor))
         contents = other._cdata
 
@@ -217,9 +222,9 @@ def becoming(tensor: Tensor, other: Tensor) -> Callable[[], None]:
             tensor.__dict__, other.__dict__ = attributes
             if tensor._cdata != contents:
                 _swap_impl(tensor, other)
-            if hooks:
+            if hooks is not None:
                 tensor._backward_hooks = hooks
-            if late_hooks:
+            if late_hooks is not None:
                 # Into the old table, which the handles of its hooks refer to, and ahead of those.
                 for key, hook in new_late_hooks.items():
                     late_hooks[key] = hook

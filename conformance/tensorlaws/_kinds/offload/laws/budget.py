@@ -138,6 +138,15 @@ def accumulation(subject: Engine) -> None:
 
 
 @scenario("training")
+def gradient_hooks(subject: Engine) -> None:
+    model, check = subject.manage_and_watch(Net(depth=12, width=256))
+    for p in model.parameters():  # an engine's own hooks must outlive these
+        p.register_post_accumulate_grad_hook(lambda p: None)
+    loss(model(subject.batch(1, 256))).backward()
+    check()
+
+
+@scenario("training")
 def clipping(subject: Engine) -> Steps:
     model, check = subject.manage_and_watch(Net(depth=12, width=256))
     loss(model(subject.batch(1, 256))).backward()

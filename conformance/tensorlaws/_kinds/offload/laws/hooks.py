@@ -94,7 +94,9 @@ def on_modules(subject: Engine, add: Any, one_pass: Any) -> Steps:
 
 
 def on_a_parameter(subject: Engine, add: Any, one_pass: Any) -> Steps:
-    model, calls = subject.manage(Net(linear())), []
+    module = Net(linear())
+    add(module.layers[0], lambda _: None).remove()  # this leaves an empty table of hooks behind
+    model, calls = subject.manage(module), []
     m, note = layers(model)[0], lambda _: calls.append("call")
     added = add(m, note)
     for number in range(4):

@@ -67,7 +67,7 @@ _QUICK = """
 own_inputs Linear Embedding tied frozen unused odd_sizes scalar transposed float64 buffer
 reentrant_checkpoint AdamW stock_AdamW two_backward_passes two_forward_passes thaw_later
 frozen_under_checkpoint clip_norm assign_gradient load_part resume write_through_view init
-penalty_in_loss error_in_backward two_models_in_one_graph
+penalty_in_loss error_in_backward two_models_in_one_graph step_in_backward
 """
 
 
