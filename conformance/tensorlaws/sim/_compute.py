@@ -23,6 +23,7 @@ from tensorlaws.sim._schemas import Schema, Slot, schema
 
 # These have one kernel for all devices, which calls device-specific code that sim cannot supply.
 _ALSO_ON_THE_HOST = {"convolution", "convolution_backward", "mode.values", "conj_physical_"}
+_ALSO_ON_THE_HOST |= _watch.RUN_WHOLE
 
 
 def register_all() -> None:
@@ -84,6 +85,8 @@ class _Call:
         self.host_target: torch.Tensor | None = None
         self.written: list[tuple[torch.Tensor, torch.Tensor, Region]] = []
         self.storages: list[tuple[torch.Tensor, torch.UntypedStorage]] = []  # host, device
+        # Kernels check whether `out` is one of their inputs, so each tensor gets only one alias.
+        self.aliases: dict[int, torch.Tensor] = {}
 
     def lower(self, value: Any, slot: Slot) -> Any:
         if isinstance(value, list):
@@ -99,7 +102,9 @@ class _Call:
             return value
         storage, region = value.untyped_storage(), region_of(value)
         block = _tensors.block_of(storage, self.timeline)
-        alias = _tensors.host_alias(value, block, region)
+        alias = self.aliases.get(id(value))
+        if alias is None:
+            alias = self.aliases[id(value)] = _tensors.host_alias(value, block, region)
         block.touch(self.access, region, slot.written)
         self.storages.append((alias, storage))
         if slot.written:

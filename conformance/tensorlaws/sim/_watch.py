@@ -15,6 +15,10 @@ from tensorlaws.sim._ordering import lock
 from tensorlaws.sim._registry import library, sim_kernels
 from tensorlaws.sim._schemas import schema
 
+# These call their `out` form, which tells that it works in place by comparing C++ addresses. A trip
+# through Python between the two would change them.
+RUN_WHOLE = {"addr_"}
+
 _started = False
 
 # The other ops with kernels of their own touch no values.
@@ -47,7 +51,7 @@ def _check_and_run(overload: str, keys: Any, /, *args: Any, **kwargs: Any) -> An
         with private.no_torch_function():
             for tensor, slot in op.tensors(args, kwargs):
                 _in_flight.touch(tensor, op.name, slot.written)
-            if op.call_accepts_numbers and op.has_numbers(args):
+            if overload in RUN_WHOLE or (op.call_accepts_numbers and op.has_numbers(args)):
                 with private.bare_cpu():
                     return op.call(*args, **kwargs)
     op.restore_numbers(operands)

@@ -119,3 +119,17 @@ def test_there_is_one_device(source):
 def test_other_layouts_are_refused(x, source):
     with pytest.raises(NotImplementedError, match="sim"):
         eval(source, {"torch": torch, "x": x})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("x[0, :1].clone().addr_(x[0], x[1])", "2D tensor expected"),
+        ("torch.add(y := x[0, :1].clone(), x, out=y)", "doesn't match the broadcast shape"),
+    ],
+)
+def test_an_operand_that_is_also_the_output_is_not_resized(x, source, message):
+    torch.ones(1).to(x.device, non_blocking=True)  # from here on CPU ops pass through Python too
+    for tensor in (x.cpu(), x):
+        with pytest.raises(RuntimeError, match=message):
+            eval(source, {"torch": torch, "x": tensor})
