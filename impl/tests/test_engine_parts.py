@@ -69,6 +69,7 @@ def test_a_part_fetches_at_most_twice_its_bytes(device, budget, name):
         lambda p: p[3].zero_(),
         lambda p: p[2:4].copy_(p[8:10]),
         lambda p: p.__setitem__(index(p, 3), 1.0),
+        lambda p: p.index_fill_(0, index(p, 3), 1.0),
         lambda p: F.embedding(index(p, 3), p, max_norm=0.5),
     ],
 )

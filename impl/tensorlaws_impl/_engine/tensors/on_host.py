@@ -22,7 +22,8 @@ _FOREACH_WRITES = tuple(
 )
 # What a tensor that never fits needs besides: to be made, copied, compared and summed up.
 _UPKEEP = (
-    *("normal_", "uniform_", "embedding_renorm_", "index_put_", "index_add_", "index_copy_"),
+    *("normal_", "uniform_", "embedding_renorm_"),
+    *("index_put_", "index_fill_", "index_add_", "index_copy_"),
     *("_to_copy", "clone", "equal", "sum", "mean", "max", "min", "amax", "amin", "any", "all"),
 )
 
