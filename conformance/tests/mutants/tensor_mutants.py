@@ -351,8 +351,8 @@ def drops_the_step_size(right, weights, numerators, denominators, *scalars):
 
 
 @mutant("training.clipping", "_foreach_norm", op="clip_norm")
-def takes_the_wrong_norm(right, tensors, order):
-    return right(tensors, 1)
+def takes_the_wrong_norm(right, tensors, order, **options):
+    return right(tensors, 1, **options)
 
 
 @mutant("training.version_counter", "_foreach_mul_", op="_foreach_mul_")
