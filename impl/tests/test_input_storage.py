@@ -180,7 +180,7 @@ class Box:
 
 @pytest.mark.parametrize("bottom", [torch.ones(1), None], ids=["tensor", "no tensor"])
 def test_deeply_nested_objects_are_refused_after_one_look_at_each(bottom, monkeypatch):
-    depth, looked_at, referents = 5000, [], gc.get_referents
+    depth, looked_at, referents = 50_000, [], gc.get_referents
     inputs = reduce(lambda inner, _: Box(inner=inner), range(depth), bottom)
     monkeypatch.setattr(gc, "get_referents", lambda obj: looked_at.append(0) or referents(obj))
     with pytest.raises(ValueError, match="nested too deeply"):

@@ -7,7 +7,6 @@ reference, classes included, so local classes and lambdas need not be picklable.
 
 import io
 import pickle
-import sys
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -25,8 +24,8 @@ def split(inputs: Any) -> tuple[bytes, list[Any], list[torch.Tensor]]:
         splitter.dump(inputs)
     except RecursionError:
         raise ValueError(
-            "the inputs are nested too deeply: the limit is Python's recursion limit, "
-            f"{sys.getrecursionlimit()}, which allows a few hundred levels"
+            "the inputs are nested too deeply: the limit is pickle's recursion limit, "
+            "which allows a few hundred levels, or more from Python 3.12 on"
         ) from None
     return file.getvalue(), splitter.references, splitter.tensors
 
