@@ -15,8 +15,8 @@ from tensorlaws.sim._ordering import lock
 from tensorlaws.sim._registry import library, sim_kernels
 from tensorlaws.sim._schemas import schema
 
-# These call their `out` form, which tells that it works in place by comparing C++ addresses. A trip
-# through Python between the two would change them.
+# Ops that must stay in C++ from start to end. addr_ calls addr.out, which compares C++ addresses to
+# see that `out` is `self`. With a Python kernel in between they would differ.
 RUN_WHOLE = {"addr_"}
 
 _started = False
