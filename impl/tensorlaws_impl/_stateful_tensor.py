@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from tensorlaws_impl._private.with_blocks import always_exiting
+
 
 class TensorState(Enum):
     """FREE has no payload, COMPUTE is in use by an op, and the HOLD states are at rest."""
@@ -22,7 +24,7 @@ _FREE, _HOLD = TensorState.FREE, TensorState.HOLD  # quicker to look up
 
 # Bytes are summed from the instances when asked for, so no counter can drift from the truth.
 _instances: "weakref.WeakSet[StatefulTensor]" = weakref.WeakSet()
-_instances_lock = threading.RLock()
+_instances_lock = always_exiting(threading.RLock)()
 
 
 class StatefulTensor:

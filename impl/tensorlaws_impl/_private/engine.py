@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tensorlaws_impl._private import torch_name
+from tensorlaws_impl._private.with_blocks import always_exiting
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
@@ -27,7 +28,7 @@ is_autocast_on = torch_name("torch._C._is_any_autocast_enabled")
 is_wrapper = torch_name("torch.utils._python_dispatch.is_traceable_wrapper_subclass")
 make_subclass = torch_name("torch.Tensor._make_subclass")
 no_dispatch = torch_name("torch._C._DisableTorchDispatch")
-no_subclass_torch_function = torch_name("torch._C.DisableTorchFunctionSubclass")
+no_subclass_torch_function = always_exiting(torch_name("torch._C.DisableTorchFunctionSubclass"))
 pop_saved_tensor_hooks = torch_name("torch._C._autograd._pop_saved_tensors_default_hooks")
 push_saved_tensor_hooks = torch_name("torch._C._autograd._push_saved_tensors_default_hooks")
 rebuild_on_device = torch_name("torch._utils._rebuild_device_tensor_from_cpu_tensor")

@@ -18,6 +18,7 @@ from tensorlaws_impl._engine.residency.store import BufferStore
 from tensorlaws_impl._engine.residency.streams import Streams
 from tensorlaws_impl._engine.residency.views import Views
 from tensorlaws_impl._engine.stats import Stats
+from tensorlaws_impl._private.with_blocks import always_exiting
 from tensorlaws_impl._stateful_tensor import TensorState
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ class Residency:
         self.store = store
         self.stats = Stats()
         self.memory = HostMemory(store.device, self.stats)
-        self.lock = threading.RLock()
+        self.lock = always_exiting(threading.RLock)()
         self.has_fast_paths = os.environ.get("TENSORLAWS_FAST_PATHS") != "0"
         self.schedule = Schedule(replays=self.has_fast_paths)
         self.lease: Lease | None = None

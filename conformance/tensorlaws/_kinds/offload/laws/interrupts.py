@@ -69,10 +69,7 @@ class Interrupter:
                 return
             # An error from here would skip the handlers of a generator that is being resumed.
             starts = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
-            # Python 3.14 is the first to take a signal between a C `__enter__` and its block. It
-            # then skips `__exit__`, even of `with lock:`, and that is no fault of the engine.
-            returns = event == "c_return" and getattr(argument, "__name__", "") != "__enter__"
-            if starts or returns:
+            if starts or event == "c_return":
                 callers = itertools.islice(traceback.walk_stack(frame), 3)
                 place = tuple((caller.f_code, caller.f_lasti) for caller, _ in callers)
                 places[place] = None
