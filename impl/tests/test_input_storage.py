@@ -188,6 +188,19 @@ def test_deeply_nested_objects_are_refused_after_one_look_at_each(bottom, monkey
     assert len(looked_at) <= 2 * depth  # each object, and its dict
 
 
+class DeepCopier(Box):
+    """Its copy takes some stack, so that deep nesting runs out of stack there and not in pickle."""
+
+    def __copy__(self, calls=30):
+        return next(map(self.__copy__, [calls - 1])) if calls else DeepCopier(**vars(self))
+
+
+def test_what_lies_past_the_limit_is_never_kept_by_reference():
+    inputs = reduce(lambda inner, _: DeepCopier(inner=inner), range(50_000), None)
+    with pytest.raises(ValueError, match="nested too deeply"):
+        recorded(inputs)
+
+
 def test_an_object_that_the_call_fills_is_replayed_empty():
     cache = Box(layers=[Box(keys=None)], seen=0)
     storage = recorded({"cache": cache})

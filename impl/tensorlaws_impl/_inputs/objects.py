@@ -31,6 +31,7 @@ class Survey:
         self._seen: dict[int, Any] = {}  # holds the objects, so that no id is reused
         self._reach_tensor: set[int] = set()
         self._reach_resource: set[int] = set()
+        self._overflowed: list[Any] = []  # the stack ran out while trying to copy these
 
     def is_copied(self, obj: Any) -> bool:
         if isinstance(obj, _CODE):
@@ -43,7 +44,24 @@ class Survey:
         if id(obj) in self._reach_tensor:
             return True
         is_data = id(obj) not in self._reach_resource and not callable(obj) and _has_fields_set(obj)
-        return is_data and _can_copy(obj)
+        try:
+            return is_data and _can_copy(obj)
+        except RecursionError:
+            self._overflowed.append(obj)
+            return False
+
+    def check_depth(self) -> None:
+        """Raise RecursionError if an object was left uncopied only because it lay so deep.
+
+        Call this after the walk. With the stack free again, only an object whose copy recurses
+        without end still fails.
+        """
+        for obj in self._overflowed:
+            try:
+                _can_copy(obj)
+            except RecursionError:
+                continue
+            raise RecursionError(f"no stack was left to copy a {type(obj).__name__}")
 
     def _explore(self, root: Any) -> None:
         """Mark what leads to a tensor or a resource, among all that is new below `root`."""
@@ -83,9 +101,11 @@ def _has_fields_set(obj: Any) -> bool:
 
 
 def _can_copy(obj: Any) -> bool:
-    """False for a singleton, and for an object whose pickle protocol fails, with any error."""
+    """False for a singleton, and for an object whose pickle protocol raises an error."""
     try:
         obj.__reduce_ex__(4)
         return copy.copy(obj) is not obj
+    except RecursionError:
+        raise  # the depth of the inputs may be the cause, and not the object
     except Exception:
         return False

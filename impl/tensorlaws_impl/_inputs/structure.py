@@ -19,9 +19,11 @@ from tensorlaws_impl._inputs.objects import Survey
 def split(inputs: Any) -> tuple[bytes, list[Any], list[torch.Tensor]]:
     """The containers of `inputs`, what they hold by reference, and their distinct tensors."""
     file = io.BytesIO()
-    splitter = _Splitter(file)
+    survey = Survey()
+    splitter = _Splitter(file, survey)
     try:
         splitter.dump(inputs)
+        survey.check_depth()
     except RecursionError:
         raise ValueError(
             "the inputs are nested too deeply: the limit is pickle's recursion limit, "
@@ -36,12 +38,12 @@ def fill(pickled: bytes, references: list[Any], tensors: Sequence[Any]) -> Any:
 
 
 class _Splitter(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, survey: Survey) -> None:
         super().__init__(file, protocol=4)  # 5 would lend out an array's buffer, not copy it
         self.tensors: list[torch.Tensor] = []
         self.references: list[Any] = []
         self._ids: dict[int, int] = {}
-        self._survey = Survey()
+        self._survey = survey
 
     def persistent_id(self, obj: Any) -> int | None:
         """A tensor's index, the complement of a reference's index, or None to look inside."""
