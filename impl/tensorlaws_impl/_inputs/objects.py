@@ -101,11 +101,14 @@ def _has_fields_set(obj: Any) -> bool:
 
 
 def _can_copy(obj: Any) -> bool:
-    """False for a singleton, and for an object whose pickle protocol raises an error."""
+    """False for a singleton, and for an object whose pickle protocol fails.
+
+    A RecursionError is passed on, since the depth of the inputs may be its cause.
+    """
     try:
         obj.__reduce_ex__(4)
         return copy.copy(obj) is not obj
     except RecursionError:
-        raise  # the depth of the inputs may be the cause, and not the object
+        raise
     except Exception:
         return False

@@ -2,6 +2,8 @@
 
 Python 3.14 may handle a signal after a C `__enter__` and before its block, and then skips
 `__exit__`. It handles none there after an `__enter__` written in Python.
+
+Guards such as `no_dispatch` need none of this: they undo their effect when they are freed.
 """
 
 import operator
