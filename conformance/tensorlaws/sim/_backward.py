@@ -43,15 +43,22 @@ def _run_backward(*args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _marker() -> tuple[torch.Tensor, torch.Tensor]:
-    """An output and its gradient. Its node is the oldest, so autograd runs all others first."""
+def _marker() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """An output, its gradient, and a leaf that it does not depend on.
+
+    The output's node is the oldest, so autograd runs all others first.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         nothing = torch.empty(0, device="sim", dtype=torch.float32)
-        return nothing.clone().requires_grad_().clone(), nothing
+        return nothing.clone().requires_grad_().clone(), nothing, nothing.clone().requires_grad_()
 
 
 @kernel
 def _drain() -> None:
-    """Wait until the device thread has let go of earlier passes, by giving it an empty one."""
-    output, gradient = _marker()
-    private.run_backward((output,), (gradient,), True, False, (output,), True, False)
+    """Wait until the device thread has let go of earlier passes, by giving it an empty one.
+
+    The thread may let go of this pass after we return, and needs the interpreter to drop a tensor.
+    So the pass must have no tensor as its result: it asks for the gradient of an unrelated leaf.
+    """
+    output, gradient, unrelated = _marker()
+    private.run_backward((output,), (gradient,), True, False, (unrelated,), True, False)

@@ -41,6 +41,35 @@ def test_inert_until_installed_and_exits_cleanly_after():
     assert output.split() == ["False", "False", "unknown", "sim:0", "sim:0", "sim"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it steers Linux's scheduler")
+@pytest.mark.parametrize("work", ["x.sum().item()", "x.sin().sum().backward()"])
+def test_exits_cleanly_when_the_device_thread_lags(work):
+    """A busy machine gives this order now and then. A thread that waits for the GIL aborts."""
+    output = run(f"""
+        import atexit, ctypes, os, sys, time
+
+        class ReleasesTheGilInShutdown:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+
+        # Runs after sim's own handler, and sleeps with the GIL held.
+        atexit.register(ctypes.PyDLL(None).usleep, 300_000)
+        x = torch.ones(2, device=sim.install(), requires_grad=True)
+        {work}
+
+        # On one core, the other threads now run only while this one sleeps.
+        core = min(os.sched_getaffinity(0))
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, [core])
+            if thread != os.getpid():
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        sys.setswitchinterval(60)
+        last = ReleasesTheGilInShutdown()
+        print(x.device, flush=True)
+    """)
+    assert output == "sim:0\n"
+
+
 def test_too_late_after_a_backward_pass():
     output = run("""
         x = torch.ones((), requires_grad=True)
