@@ -1,9 +1,10 @@
 """What the simulated accelerator needs from torch's private names."""
 
+import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -225,6 +226,19 @@ def replace_run_backward(function: Callable[..., Any]) -> None:
     base = torch_name("torch._C._ImperativeEngine")
     engine = type("SimEngine", (base,), {"run_backward": staticmethod(function)})
     torch_name("torch.autograd.Variable")._execution_engine = engine()
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Take this thread's saved-tensor hooks off their stack, and put them back afterwards."""
+    top = torch_name("torch._C._autograd._top_saved_tensors_default_hooks")
+    pop = torch_name("torch._C._autograd._pop_saved_tensors_default_hooks")
+    push = torch_name("torch._C._autograd._push_saved_tensors_default_hooks")
+    with contextlib.ExitStack() as put_back:
+        while (hooks := top(True)) is not None:
+            pop()
+            put_back.callback(push, *hooks)
+        yield
 
 
 @functools.cache

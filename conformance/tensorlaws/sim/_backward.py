@@ -22,8 +22,7 @@ def keep_error(error: BaseException) -> None:
 def patch() -> None:
     _marker()
     private.replace_run_backward(_run_backward)
-    # A thread that asks for the interpreter while that shuts down aborts the process.
-    atexit.register(_drain)
+    atexit.register(_drain_at_exit)
 
 
 def _run_backward(*args: Any, **kwargs: Any) -> Any:
@@ -51,6 +50,15 @@ def _marker() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     with torch.inference_mode(False), torch.enable_grad():
         nothing = torch.empty(0, device="sim", dtype=torch.float32)
         return nothing.clone().requires_grad_().clone(), nothing, nothing.clone().requires_grad_()
+
+
+def _drain_at_exit() -> None:
+    """A thread that asks for the interpreter while that shuts down aborts the process.
+
+    A pass holds any saved-tensor hooks that were left open, and to drop those would be to ask.
+    """
+    with private.without_saved_tensor_hooks():
+        _drain()
 
 
 @kernel

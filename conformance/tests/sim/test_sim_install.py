@@ -42,7 +42,14 @@ def test_inert_until_installed_and_exits_cleanly_after():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it steers Linux's scheduler")
-@pytest.mark.parametrize("work", ["x.sum().item()", "x.sin().sum().backward()"])
+@pytest.mark.parametrize(
+    "work",
+    [
+        "x.sum().item()",
+        "x.sin().sum().backward()",
+        "for _ in range(2): torch.autograd.graph.save_on_cpu().__enter__()",
+    ],
+)
 def test_exits_cleanly_when_the_device_thread_lags(work):
     """A busy machine gives this order now and then. A thread that waits for the GIL aborts."""
     output = run(f"""
