@@ -53,9 +53,10 @@ def _marker() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 
 
 def _drain_at_exit() -> None:
-    """A thread that asks for the interpreter while that shuts down aborts the process.
+    """Leave the device thread idle: if it takes the GIL during shutdown, the process aborts.
 
-    A pass holds any saved-tensor hooks that were left open, and to drop those would be to ask.
+    Open saved-tensor hooks are set aside first. The empty pass would hold references to them,
+    and the thread needs the GIL to release those.
     """
     with private.without_saved_tensor_hooks():
         _drain()
@@ -65,7 +66,7 @@ def _drain_at_exit() -> None:
 def _drain() -> None:
     """Wait until the device thread has let go of earlier passes, by giving it an empty one.
 
-    The thread may let go of this pass after we return, and needs the interpreter to drop a tensor.
+    The thread may let go of this pass after we return, and needs the GIL to release a tensor.
     So the pass must have no tensor as its result: it asks for the gradient of an unrelated leaf.
     """
     output, gradient, unrelated = _marker()
