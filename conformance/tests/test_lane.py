@@ -1,14 +1,18 @@
 """The lane object. The tests for accelerators hold on a GPU as they do on sim."""
 
 import contextlib
+import os
+from unittest import mock
 
 import pytest
 import torch
 
 from tensorlaws import sim
+from tensorlaws._core import group
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.lane import open_lane, take_free_memory
-from tensorlaws.sim import _poison
+from tensorlaws._core.lane import open_lane, script_lines, take_free_memory, warm_up
+from tensorlaws._kinds.offload.memory import budget_check
+from tensorlaws.sim import _poison, _workspaces
 
 on_accelerators = pytest.mark.lanes("sim", "cuda")
 
@@ -42,6 +46,53 @@ def test_set_up_works_while_backend_flags_are_frozen(lane, monkeypatch):
     torch.backends.disable_global_flags()
     open_lane(lane.name)
     assert not torch.backends.cudnn.allow_tf32
+
+
+def by_the_lane(device):
+    open_lane(device.type)
+    warm_up(device)
+
+
+def by_a_script(device):
+    names = {"torch": torch, "os": os, "device": device}
+    exec("\n".join(script_lines(device.type, counts_memory=True)), names)
+
+
+@pytest.mark.lanes("sim")
+@pytest.mark.parametrize("set_up", [by_the_lane, by_a_script])
+def test_no_workspace_of_cublas_is_charged_to_a_subject(device, monkeypatch, set_up):
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "0")
+    with _workspaces.modelled():
+        set_up(device)
+        check = budget_check(device, budget=0)
+        x = torch.ones(4, 4, device=device, requires_grad=True)
+        (x @ x).sum().backward()
+        check()
+        assert torch.sim.memory_allocated() >= 2 * _workspaces.NBYTES
+
+
+@on_accelerators
+def test_a_script_gets_the_flags_of_its_lane(device, monkeypatch):
+    backends = torch.backends
+    monkeypatch.setattr(backends.m, "__allow_nonbracketed_mutation_flag", True)
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = True
+    backends.cudnn.deterministic = False
+    backends.disable_global_flags()
+    exec("\n".join(script_lines(device.type, counts_memory=False)), {"torch": torch})
+    assert not (backends.cuda.matmul.allow_tf32 or backends.cudnn.allow_tf32)
+    assert backends.cudnn.deterministic
+    assert script_lines("cpu", counts_memory=True) == []
+
+
+def test_a_group_keeps_the_watchdog_of_nccl(monkeypatch):
+    """Nothing else ends a synchronous collective whose peer never comes."""
+    monkeypatch.setattr(os, "environ", {"TORCH_NCCL_BLOCKING_WAIT": "1"})
+    monkeypatch.setattr(group, "dist", mock.Mock())
+    monkeypatch.setattr(group, "set_group_timeout", mock.Mock())
+    group.join_alone(torch.device("cpu"))
+    assert os.environ["TORCH_NCCL_BLOCKING_WAIT"] == "0"
+    assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "3"
+    assert 4 * int(os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]) <= 1000
 
 
 @on_accelerators

@@ -1,6 +1,7 @@
 """Joining the default process group, on loopback alone."""
 
 import os
+import re
 import sys
 from datetime import timedelta
 
@@ -13,15 +14,33 @@ from tensorlaws._private.groups import set_group_timeout
 PLANNED_DEATH = 77  # the exit status of a rank that a program ends on purpose
 START_SECONDS = 300  # ranks start far apart, and CUDA and NCCL take their time
 
+# A late NCCL collective cannot be made to raise: torch calls no wait() for a synchronous one. Only
+# the watchdog sees it, and ends the process. See torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_BLOCKING_WAIT": "0",  # with 1 there is no watchdog
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",  # with 0 the rank hangs, and with 2 it reads garbage
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",  # by default the watchdog first sleeps a minute
+}
+_WATCHDOG_REPORT = re.compile(
+    r"watchdog thread terminated with exception: .*(operation timeout|NCCL error)"
+)
+
+
+def was_ended_by_watchdog(output: str) -> bool:
+    """Whether a dead rank's output shows NCCL's answer to a peer that was late or gone."""
+    return _WATCHDOG_REPORT.search(output) is not None
+
 
 def join(store: dist.Store, rank: int, size: int, device: torch.device, timeout: float) -> None:
-    """Become one of ``size`` ranks. A collective that waits ``timeout`` seconds raises."""
+    """Become one of ``size`` ranks.
+
+    A collective that waits ``timeout`` seconds raises over gloo, and ends the process over NCCL.
+    """
     if device.type not in ("cpu", "cuda"):
         raise UsageError(f"a subject with ranks runs on cpu and cuda, not on {device.type}")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    # Without this, NCCL answers a time-out by killing the process.
-    os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
+    os.environ.update(_NCCL_SETTINGS)
     # Engines read these, as torchrun sets them.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     # Host shards and checkpoints need gloo on cuda too.

@@ -5,7 +5,9 @@ cuda. What only cuda takes is in the two functions at the end of this file.
 """
 
 import contextlib
+import functools
 import gc
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -117,12 +119,59 @@ def open_lane(name: str) -> Lane:
     module = torch.get_device_module(name)
     if not module.is_available():
         raise UsageError(f"lane {name} is absent: torch {torch.__version__} finds no GPU")
+    # From torch 2.15 each matmul would take megabytes for cuBLAS, and give them back. That would
+    # pass for the subject's memory. torch reads this at the first matmul.
+    os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
     # The tolerances assume that float32 is computed as float32, and alike each time.
     with private.backend_flags_unfrozen():
         torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cudnn.deterministic = True
     return Lane(name, torch.device(name, module.current_device()))
+
+
+def script_lines(lane: str, counts_memory: bool) -> list[str]:
+    """The statements by which a script gets the process that its case ran in.
+
+    They use ``torch`` and ``os``. Those for ``counts_memory`` use ``device`` too.
+    """
+    if lane not in ACCELERATORS:
+        return []
+    lines = [
+        "torch.backends.cuda.matmul.allow_tf32 = False",
+        # Unlike an assignment, this works after torch's test helpers have frozen the flags.
+        "torch.backends.cudnn.set_flags(_allow_tf32=False, _deterministic=True)",
+    ]
+    if counts_memory:
+        lines += [
+            "os.environ['TORCH_CUBLAS_WORKSPACE_CACHE'] = '1'",
+            "torch.nn.Linear(8, 8, device=device)(torch.ones(8, 8, device=device)).sum().backward()"
+            "  # cuBLAS takes its workspaces",
+        ]
+    return lines
+
+
+def warm_up(device: torch.device) -> None:
+    """Let cuBLAS take the workspaces that it keeps: for this thread, and for that of backward."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones(8, 8, device=device, requires_grad=True)
+        torch.nn.functional.linear(x, x, x[0]).sum().backward()
+
+
+@functools.cache
+def machine_has_gpu() -> bool:
+    """For a process that will fork, and so must not start CUDA. It needs ``os.fork``.
+
+    Counting the devices starts CUDA under MIG or without NVML, so a child does it.
+    """
+    child = os.fork()
+    if child == 0:
+        status = 1
+        try:
+            status = min(torch.cuda.device_count(), 1)
+        finally:
+            os._exit(status)
+    return os.waitpid(child, 0)[1] != 0
 
 
 def take_free_memory(device: torch.device, at_most: int) -> list[torch.UntypedStorage]:
@@ -143,6 +192,7 @@ def _full_gpu(device: torch.device, room: int) -> Iterator[None]:
     A memory fraction denies only new segments. The allocator would go on serving requests from the
     unused parts of the segments it has, so those are filled too.
     """
+    warm_up(device)  # or the first matmul would fail, whatever the subject does
     spared = torch.UntypedStorage(room, device=device)
     fraction = torch.cuda.get_per_process_memory_fraction(device)
     torch.cuda.empty_cache()

@@ -15,6 +15,7 @@ from tensorlaws.sim import (
     _streams,
     _tensors,
     _watch,
+    _workspaces,
 )
 from tensorlaws.sim._cuda_kernels import KERNELS
 from tensorlaws.sim._regions import Region, region_of
@@ -55,6 +56,8 @@ def run(overload: str, /, *args: Any, **kwargs: Any) -> Any:
         op.restore_numbers(operands)
     if "device" in kwargs:
         _streams.check_device(options.pop("device"))
+    if _workspaces.is_on and op.name in _workspaces.PRODUCTS:
+        _workspaces.use(call.timeline)
     compute = KERNELS.get(overload, op.call)
     try:
         if op.seeded:

@@ -15,6 +15,7 @@ from tensorlaws.sim import (
     _tensors,
     _watch,
 )
+from tensorlaws.sim._memory import ledger
 from tensorlaws.sim._ordering import Access
 from tensorlaws.sim._regions import region_of, span
 from tensorlaws.sim._registry import kernel, register
@@ -31,6 +32,8 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         return _compute.run("copy_", target, source)
     uploads = source.is_cpu
     on_device, on_host = (target, source) if uploads else (source, target)
+    if not _is_one_memcpy(target, source):
+        ledger.borrow(*_device_temporaries(target, source, non_blocking))
     access = _streams.launch("copy_ (host to device)" if uploads else "copy_ (device to host)")
     timeline = access.timeline
     region = region_of(on_device)
@@ -52,6 +55,33 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     return target
 
 
+def _is_one_memcpy(target: torch.Tensor, source: torch.Tensor) -> bool:
+    if target.dtype != source.dtype or target.numel() != source.numel():
+        return False
+    if target.is_contiguous() and source.is_contiguous():
+        return True
+    return target.stride() == source.stride() and span(region_of(target)) == target.nbytes
+
+
+def _device_temporaries(
+    target: torch.Tensor, source: torch.Tensor, non_blocking: bool
+) -> list[int]:
+    """The bytes that CUDA allocates to convert or gather, by aten/src/ATen/native/cuda/Copy.cu.
+
+    A ``non_blocking`` copy converts dtypes on the device, and a blocking one on the host.
+    """
+    converts = non_blocking and target.dtype != source.dtype
+    on_host, on_device = (source, target) if source.is_cpu else (target, source)
+    itemsize = (on_host if non_blocking else on_device).element_size()
+    is_strided = not on_device.is_contiguous() or on_device.numel() != target.numel()
+    if source.is_cpu:
+        return [target.numel() * itemsize] if converts or is_strided else []
+    sizes = [source.numel() * itemsize] if converts else []
+    if is_strided:
+        sizes.append(target.numel() * itemsize)
+    return sizes
+
+
 def _time_transfer(
     access: Access,
     on_host: torch.Tensor,
@@ -59,7 +89,6 @@ def _time_transfer(
     uploads: bool,
     non_blocking: bool,
 ) -> None:
-    """CUDA converts dtypes on the device for a ``non_blocking`` copy, and else on the host."""
     count = (on_device if uploads else on_host).numel()
     itemsize = (on_host if non_blocking else on_device).element_size()
     _streams.charge(access, _costs.of_transfer(count * itemsize, uploads))

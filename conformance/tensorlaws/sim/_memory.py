@@ -8,7 +8,7 @@ never refers back to its storage, so it dies with the last tensor, without the c
 import operator
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -65,6 +65,13 @@ class Ledger:
             with lock:
                 self.bytes.remove(nbytes)
                 self.allocations.remove(1)
+
+    def borrow(self, *sizes: int) -> None:
+        """Count temporaries that an op holds together, and frees before it returns."""
+        with ExitStack() as held:
+            for nbytes in sizes:
+                self.charge(nbytes)
+                held.callback(self.refund, nbytes)
 
     def _admit(self, nbytes: int) -> None:
         if blown := [fuse for fuse in self.fuses if fuse.allocations_left == 0]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tensorlaws import sim
+from tensorlaws.sim import _workspaces
 
 pytestmark = pytest.mark.lanes("sim")
 
@@ -44,6 +45,51 @@ def test_peak(device, used):
     assert torch.accelerator.max_memory_allocated() == start + 800
     torch.sim.reset_peak_memory_stats()
     assert torch.sim.max_memory_allocated() == torch.accelerator.memory_allocated() == start
+
+
+@pytest.mark.parametrize(
+    ("copy", "nbytes"),
+    [
+        ("on_device.copy_(floats, non_blocking=True)", 0),
+        ("on_device.copy_(halves)", 0),
+        ("on_device.copy_(halves, non_blocking=True)", 128),
+        ("on_device.copy_(floats.t())", 0),
+        ("on_device.t().copy_(floats.t())", 0),
+        ("on_device.t().copy_(floats)", 256),
+        ("on_device[:, ::2].copy_(floats[:, ::2])", 128),
+        ("halves.to('sim', torch.float32, non_blocking=True)", 256 + 128),
+        ("halves.copy_(on_device)", 0),
+        ("halves.copy_(on_device, non_blocking=True)", 128),
+        ("halves.copy_(on_device.t(), non_blocking=True)", 128 + 128),
+        ("floats.copy_(on_device[0])", 256),
+    ],
+)
+def test_a_copy_takes_the_temporaries_that_it_takes_on_cuda(device, copy, nbytes):
+    tensors = {"floats": torch.ones(8, 8), "halves": torch.ones(8, 8).half()}
+    tensors["on_device"] = torch.ones(8, 8, device=device)
+    torch.sim.reset_peak_memory_stats()
+    before = torch.sim.memory_allocated()
+    eval(copy, {"torch": torch, **tensors})
+    torch.sim.synchronize()
+    assert torch.sim.max_memory_allocated() - before == nbytes
+
+
+def test_a_modelled_workspace_is_kept_only_if_asked_before_the_first_product(
+    device, used, monkeypatch
+):
+    x = torch.ones(4, 4, device=device)
+    monkeypatch.delenv("TORCH_CUBLAS_WORKSPACE_CACHE")
+    with _workspaces.modelled():
+        x @ x
+        monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
+        torch.sim.reset_peak_memory_stats()
+        x @ x
+        assert used() == 64
+        assert torch.sim.max_memory_allocated() >= _workspaces.NBYTES
+    with _workspaces.modelled():
+        x @ x @ x
+        assert used() == 64 + _workspaces.NBYTES
+    assert used() == 64
 
 
 def test_backward_leaves_only_the_gradients(device, used):

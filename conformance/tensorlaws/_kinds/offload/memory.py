@@ -25,7 +25,7 @@ def mib(nbytes: float) -> str:
 def budget_check(device: torch.device, budget: float) -> Callable[..., None]:
     """A function that raises if the device's own counters have risen by more than they may.
 
-    Call this after a plain run, so that what torch allocates for good is already there.
+    Call this on an open lane and after a plain run, so that cuBLAS already holds its workspaces.
     """
     counters: Any = torch.get_device_module(device)
 
@@ -39,7 +39,7 @@ def budget_check(device: torch.device, budget: float) -> Callable[..., None]:
         counters.reset_peak_memory_stats()
         for when, used, extra in (
             ("now", held, 0),
-            ("at its peak", peak * since_last, TEMPORARIES),
+            ("at its peak", peak if since_last else 0, TEMPORARIES),
         ):
             if used > budget + ACTIVATIONS + extra:
                 raise Wrong(
