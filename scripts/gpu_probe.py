@@ -46,18 +46,18 @@ def part_of(subject: Subject) -> str:
     return "engine"
 
 
-def main(lane: str) -> None:
+def probe(lane: str) -> dict[str, Any]:
     # A torch that was built for other GPUs finds the device, and fails only at its first kernel.
     torch.ones(2, device=open_lane(lane).device).sum().item()
     by_part: dict[str, list[str]] = {"engine": [], "ranks": [], "tensors": [], "dataless": []}
     for subject in vars(subjects).values():
         if isinstance(subject, Subject):
             by_part[part_of(subject)].append(f"{subjects.__name__}:{subject.name}")
-    print(json.dumps({"machine": machine(lane), "subjects": by_part}))
+    return {"machine": machine(lane), "subjects": by_part}
 
 
 if __name__ == "__main__":
     try:
-        main(sys.argv[1])
+        print(json.dumps(probe(sys.argv[1])))
     except UsageError as error:
         sys.exit(str(error))

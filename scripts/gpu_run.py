@@ -5,6 +5,7 @@ The GPU workflow takes its commands from here too.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,10 @@ WORKFLOW_PARTS = {
     "reference": "engine, tensors and dataless in one run",
     "merge": "join the shards in --out into report.json and report.html; needs no GPU",
 }
-SECONDS_TO_STOP = 20  # from the interrupt of a part that is out of time until it is killed
+SECONDS_TO_STOP = 20  # from the interrupt of a part until it is killed
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+received_signals: list[int] = []  # a handler that raised could cut a part's clean-up short
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -103,11 +108,9 @@ def command_of(part: str, args: argparse.Namespace, probe: dict[str, Any]) -> li
     lane, subjects = ["--device", args.device], probe["subjects"]
     report = ["--json", str(report_of(part, args))]
     if part == "tests":
-        command = [
-            "-m",
-            "pytest",
-            *(str(ROOT / side / "tests") for side in ("conformance", "impl")),
-        ]
+        command = ["-m", "pytest", str(ROOT / "impl/tests"), str(ROOT / "conformance/tests")]
+        # It runs every law on the reference, as the other parts do.
+        command += ["--ignore", str(ROOT / "conformance/tests/test_reference.py")]
         # The checkout's own packages stay off the path, so that the tests see what the laws see.
         command += ["-o", "pythonpath=conformance/tests", "-p", "no:cacheprovider", "-v", *lane]
         if args.workers > 1 and importlib.util.find_spec("xdist"):
@@ -163,13 +166,37 @@ def execute(command: list[str], seconds: float, log: Path) -> str:
         copier = threading.Thread(target=copy_lines, args=(process.stdout, file), daemon=True)
         copier.start()
         try:
-            status = process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            return "out of time"
+            return outcome_of(process, seconds)
         finally:
             stop(process)
             copier.join(SECONDS_TO_STOP)
+
+
+def outcome_of(process: subprocess.Popen[bytes], seconds: float) -> str:
+    deadline = time.monotonic() + seconds
+    while (status := process.poll()) is None:
+        if received_signals:
+            return f"stopped by {signal.Signals(received_signals[0]).name}"
+        if time.monotonic() > deadline:
+            return "out of time"
+        time.sleep(0.05)
     return "passed" if status == 0 else f"failed with exit status {status}"
+
+
+@contextlib.contextmanager
+def noting_signals() -> Iterator[None]:
+    """A part has a session of its own, so it would outlive this process."""
+    received_signals.clear()
+    earlier = {
+        number: signal.signal(number, lambda number, _: received_signals.append(number))
+        for number in STOP_SIGNALS
+        if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
+    }
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def copy_lines(source: Any, file: Any) -> None:
@@ -228,17 +255,20 @@ def refuse(message: str) -> SystemExit:
     return SystemExit(2)
 
 
+def probe_lane(lane: str) -> dict[str, Any]:
+    """In a process of its own, so that this one holds no GPU memory and outlives any crash."""
+    command = [sys.executable, str(ROOT / "scripts" / "gpu_probe.py"), lane]
+    probed = subprocess.run(command, env=environment(), stdout=subprocess.PIPE)
+    if probed.returncode:
+        raise refuse(f"lane {lane} does not work here, so nothing was run")
+    return json.loads(probed.stdout.splitlines()[-1])
+
+
 def main(argv: list[str] | None = None) -> int:
     args = parse(argv)
     if args.parts == ["merge"]:
         return merge(args)
-    # In a process of its own, so that this one holds no GPU memory and outlives any crash.
-    command = [sys.executable, str(ROOT / "scripts" / "gpu_probe.py"), args.device]
-    probed = subprocess.run(command, env=environment(), stdout=subprocess.PIPE)
-    if probed.returncode:
-        raise refuse(f"lane {args.device} does not work here, so nothing was run")
-    probe = json.loads(probed.stdout.splitlines()[-1])
-
+    probe = probe_lane(args.device)
     path = args.out / f"summary{suffix(args)}.json"
     try:
         args.out.mkdir(parents=True, exist_ok=True)
@@ -250,14 +280,21 @@ def main(argv: list[str] | None = None) -> int:
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise refuse(f"cannot use {path} ({error!r}): change --out") from error
 
-    for part in args.parts:
-        summary["parts"][part] = run_part(part, args, probe)
-        write_json(path, summary)
+    with noting_signals():
+        for part in args.parts:
+            if received_signals:
+                break
+            summary["parts"][part] = {"outcome": "did not end"}  # in case this process is killed
+            write_json(path, summary)
+            summary["parts"][part] = run_part(part, args, probe)
+            write_json(path, summary)
 
     print(f"\nOn {probe['machine']['hardware']}, with torch {probe['machine']['torch']}:")
     for part, result in summary["parts"].items():
         print(f"  {part:10}{result.get('seconds', 0):5} s  {result['outcome']}")
     print(f"The results are in {args.out}")
+    if received_signals:
+        return 128 + received_signals[0]
     outcomes = {summary["parts"][part]["outcome"].partition(":")[0] for part in args.parts}
     return 0 if outcomes - {"not run"} == {"passed"} else 1
 

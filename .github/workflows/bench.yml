@@ -8,10 +8,11 @@ on:
 
 permissions: {}
 
-# On main, runs take turns: each adds to the history that the last one left.
+# On main, runs take turns: each adds to the history that the last one left. Without `queue`, GitHub
+# keeps only the latest of those that wait. A queue cannot cancel, so `compare` has its own group.
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
-  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+  group: ${{ github.workflow }}-${{ github.event_name == 'pull_request' && github.run_id || github.ref }}
+  queue: max
 
 env:
   TORCH_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -25,6 +26,9 @@ jobs:
     if: github.event_name == 'pull_request'
     runs-on: ubuntu-latest
     timeout-minutes: 90
+    concurrency:
+      group: compare-${{ github.ref }}
+      cancel-in-progress: true
     permissions:
       contents: read
     steps:
@@ -37,7 +41,7 @@ jobs:
           python-version: "3.11"
       - run: python -m pip install nox
       # HEAD is the pull request merged into its base, so its first parent is that base.
-      - name: Fail on counts, and report times
+      - name: Fail on a count that rose, or a large slowdown
         run: nox -s asv-continuous -- 'HEAD^1' HEAD
 
   measure:

@@ -9,8 +9,10 @@ on:
 permissions:
   contents: read
 
+# A new commit in a pull request cancels its older run. Every other run has a group of its own,
+# since GitHub drops a waiting run when a later one joins its group.
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event.pull_request.number || github.run_id }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 env:
@@ -20,11 +22,11 @@ jobs:
   session:
     name: nox -s ${{ matrix.session }}
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, field -- --fast]
+        session: [lint, sweep, field -- --fast]
     steps:
       - uses: actions/checkout@v6
         with:

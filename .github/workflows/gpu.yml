@@ -10,8 +10,10 @@ on:
 permissions:
   contents: read
 
+# Runs take turns on the GPUs. Without `queue`, GitHub keeps only the latest of those that wait.
 concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
+  queue: max
 
 jobs:
   shard:

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from scripts import gpu_probe, gpu_run
 
+from tensorlaws import _cli
 from tensorlaws._core.subject import Subject
 from tensorlaws_impl import subjects
 
 ROOT = Path(__file__).parents[2]
-WORKFLOW = (ROOT / ".github" / "workflows" / "gpu.yml").read_text()
+WORKFLOWS = ROOT / ".github" / "workflows"
+WORKFLOW = (WORKFLOWS / "gpu.yml").read_text()
 NO_GPU = "no GPU (a rehearsal on sim)"
 
 # A law and an op for each kind of subject. The first imports OpInfo, which changes torch's state.
@@ -28,9 +31,24 @@ ON_SIM = ["--device=sim", "-n1", "-ktest_lane"]
 ON_SIM += [option for law, op in LAWS.items() for option in (f"--law={law}", f"--op={op}")]
 
 
-def gpu_run(*arguments, cwd):
-    command = [sys.executable, ROOT / "scripts" / "gpu_run.py", *arguments]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """The script's exit status on sim. It probes in this process, which has imported torch."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gpu_run, "probe_lane", gpu_probe.probe)
+
+    def run(*arguments):
+        try:
+            return gpu_run.main([*arguments, "--device=sim", "-n1"])
+        except SystemExit as refusal:
+            return refusal.code
+
+    return run
+
+
+def outcomes():
+    parts = read(Path("gpu-results", "summary.json"))["parts"]
+    return {name: part["outcome"] for name, part in parts.items()}
 
 
 def read(path):
@@ -42,6 +60,17 @@ def test_no_pull_request_starts_the_workflow():
     assert re.findall(r"^  (\w+):", triggers, re.MULTILINE) == ["push", "workflow_dispatch"]
 
 
+@pytest.mark.parametrize("path", sorted(WORKFLOWS.glob("*.yml")), ids=lambda path: path.name)
+def test_no_run_on_main_is_dropped(path):
+    """Of the runs that wait in one group, GitHub keeps only the latest unless told to queue."""
+    [block] = re.findall(r"^concurrency:\n(.*?)\n\n", path.read_text(), re.MULTILINE | re.DOTALL)
+    if "queue: max" in block:
+        assert "cancel-in-progress" not in block  # GitHub refuses the two together
+    else:
+        assert "|| github.run_id }}" in block
+
+
+@pytest.mark.sweep
 @pytest.mark.lanes("sim")
 def test_the_workflows_commands_finish_on_sim(tmp_path):
     judge, test, merge = re.findall(r"run: \S+python scripts/gpu_run.py (.*)", WORKFLOW)
@@ -69,35 +98,56 @@ def test_the_workflows_commands_finish_on_sim(tmp_path):
 
 
 @pytest.mark.lanes("sim")
-def test_it_goes_on_past_a_part_that_hangs_and_keeps_earlier_parts(tmp_path):
-    (tmp_path / "slow one.py").write_text("import time\ntime.sleep(600)\n")
-    hanging = ["targets", "ranks", "--target", "slow one.py", "--minutes=0.01"]
-    assert gpu_run(*hanging, "--device=sim", cwd=tmp_path).returncode == 1
-    done = gpu_run("bench", "--workload=hooks.evicting.forward", "--device=sim", cwd=tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert read(tmp_path / "gpu-results" / "bench.json")["machine"]["hardware"] == NO_GPU
-    parts = read(tmp_path / "gpu-results" / "summary.json")["parts"]
-    assert {name: part["outcome"] for name, part in parts.items()} == {
+def test_it_goes_on_past_a_part_that_hangs_and_keeps_earlier_parts(run, monkeypatch):
+    Path("slow one.py").write_text("import time\ntime.sleep(600)\n")
+    assert run("targets", "ranks", "--target", "slow one.py", "--minutes=0.005") == 1
+
+    def in_this_process(command, seconds, log):
+        return "failed" if _cli.main(command[2:]) else "passed"
+
+    monkeypatch.setattr(gpu_run, "execute", in_this_process)
+    assert run("bench", "engine", "--workload=payload", "--law=state.move", "--op=to_host") == 0
+    for name in ("bench.json", "engine.json"):
+        assert read(Path("gpu-results", name))["machine"]["hardware"] == NO_GPU
+    assert outcomes() == {
         "targets": "out of time",
         "ranks": "not run: it needs two GPUs",
         "bench": "passed",
+        "engine": "passed",
     }
 
 
 @pytest.mark.lanes("sim")
-def test_a_rehearsal_is_not_mixed_into_the_results_of_a_gpu(tmp_path):
+def test_sigterm_stops_the_part_and_records_it(run, monkeypatch, capfd):
+    part = "import os, time; print('pid', os.getpid()); os.kill(os.getppid(), 15); time.sleep(600)"
+    monkeypatch.setattr(gpu_run, "command_of", lambda *_: ["-c", part])
+    assert run("engine", "bench") == 143
+    assert outcomes() == {"engine": "stopped by SIGTERM"}
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(re.search(r"^pid (\d+)", capfd.readouterr().out, re.MULTILINE)[1]), 0)
+
+
+def test_the_tests_part_starts_with_the_engine_and_repeats_no_law():
+    command = gpu_run.command_of("tests", gpu_run.parse(["tests"]), {"subjects": {}})
+    assert Path(command[2]) == ROOT / "impl" / "tests"
+    ignored = Path(command[command.index("--ignore") + 1])
+    assert "def test_reference_conforms" in ignored.read_text()
+
+
+@pytest.mark.lanes("sim")
+def test_a_rehearsal_is_not_mixed_into_the_results_of_a_gpu(run, capsys):
     earlier = json.dumps({"machine": {"hardware": "a GPU"}, "parts": {}})
-    (tmp_path / "summary.json").write_text(earlier)
-    done = gpu_run("--device=sim", "--out=.", cwd=tmp_path)
-    assert (done.returncode, (tmp_path / "summary.json").read_text()) == (2, earlier)
-    assert "results of other hardware" in done.stderr
+    Path("summary.json").write_text(earlier)
+    assert (run("--out=."), Path("summary.json").read_text()) == (2, earlier)
+    assert "results of other hardware" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_without_a_gpu_nothing_runs(tmp_path):
-    done = gpu_run(cwd=tmp_path)
-    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
-    assert "lane cuda is absent" in done.stderr
+def test_without_a_gpu_nothing_runs(tmp_path, capfd):
+    with pytest.raises(SystemExit, match="2"):
+        gpu_run.main(["--out", str(tmp_path / "results")])
+    assert list(tmp_path.iterdir()) == []
+    assert "lane cuda is absent" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -110,10 +160,9 @@ def test_without_a_gpu_nothing_runs(tmp_path):
         (["merge"], "holds no shard's report"),
     ],
 )
-def test_bad_arguments(tmp_path, arguments, message):
-    done = gpu_run(*arguments, cwd=tmp_path)
-    assert done.returncode == 2
-    assert message in done.stderr
+def test_bad_arguments(run, capsys, arguments, message):
+    assert run(*arguments) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_missing_packages_are_named(tmp_path):
