@@ -114,10 +114,11 @@ def wrappers_are_sharded(folder):
     assert_same(copy.deepcopy(model.state_dict())["3.weight"].b, plain[4].weight)
 
 
-def a_new_parameter_is_warned_of(folder):
-    model, _, _ = sharded()
-    with pytest.warns(UserWarning, match="a sharded model takes no new parameters"):
-        model.load_state_dict(stack().state_dict(), assign=True)
+def new_parameters_are_sharded(folder):
+    model, plain, handle = sharded()
+    model.load_state_dict(stack().state_dict(), assign=True)
+    assert_same_weights(model, plain)
+    assert handle.stats.host_bytes == 4 * WEIGHT
 
 
 def an_old_checkpoint_loads(folder):
@@ -136,7 +137,7 @@ CHECKS = [
     two_models_of_one_shape_are_told_apart,
     weights_come_from_a_file,
     wrappers_are_sharded,
-    a_new_parameter_is_warned_of,
+    new_parameters_are_sharded,
     an_old_checkpoint_loads,
 ]
 

@@ -11,7 +11,7 @@ from tensorlaws_impl._engine.handle import Handle
 from tensorlaws_impl._engine.model import newcomers
 from tensorlaws_impl._engine.model.intake import Intake, Plan, items_of
 from tensorlaws_impl._engine.model.trace import Use, order_of_use
-from tensorlaws_impl._engine.model.weight_files import find_values
+from tensorlaws_impl._engine.model.weight_files import items_in_files
 from tensorlaws_impl._engine.residency.chunk import Chunk
 from tensorlaws_impl._engine.residency.residency import Residency
 from tensorlaws_impl._engine.residency.store import BufferStore
@@ -43,10 +43,11 @@ def offload(
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     store = BufferStore(device, budget)
     size = None if chunk_size is None else parse_size(chunk_size, "chunk_size")
-    items = items_of([*model.named_parameters(), *model.named_buffers()], weights is not None)
-    if weights is not None:
-        find_values(model, items, weights)
     backings = backings_for(store.device, group)
+    if weights is None:
+        items = items_of([*model.named_parameters(), *model.named_buffers()])
+    else:
+        items = items_in_files(model, weights)
     size = size or backings.default_chunk_size(store.budget)
     uses = [] if example_inputs is None else order_of_use(model, example_inputs, store.device)
     in_order = list(dict.fromkeys([*(items[id(use.tensor)] for use in uses), *items.values()]))
@@ -56,6 +57,7 @@ def offload(
     plan = intake.plan(in_order)
     backings.check_plan((_described(plan), store.budget), _overlapping_parameters(plan))
     intake.check_room(plan, ((m, p) for m in model.modules() for p in m.parameters(recurse=False)))
+    backings.start_alike(model.buffers())
 
     handle = Handle(model, intake)
     try:

@@ -1,6 +1,6 @@
 """Chooses the backing of each of a model's chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from tensorlaws_impl._engine.backing.file import FileBacking
 from tensorlaws_impl._engine.backing.host import Backing
 from tensorlaws_impl._engine.backing.memory import HostMemory
 from tensorlaws_impl._engine.backing.sharded import ShardedBacking
+from tensorlaws_impl._engine.layout import HOST
+from tensorlaws_impl._private.engine import is_wrapper
 
 # Copies gain nothing from chunks larger than this.
 _LARGEST_DEFAULT = 32 * 2**20
@@ -33,8 +35,11 @@ class Backings:
     def check_plan(self, plan: Any, overlapping: Sequence[str]) -> None:
         """Raise if the plan will not do. `overlapping` names parameters that share bytes."""
 
-    def check_late_parameter(self) -> None:
-        """Raise ValueError unless a parameter can join after offload()."""
+    def start_alike(self, buffers: Iterable[torch.Tensor]) -> None:
+        """Give a model's buffers the same first values in every process."""
+
+    def check_outside_parameter(self, name: str, reason: str) -> None:
+        """Raise unless the model may have a parameter that the engine could not take."""
 
 
 class ShardedBackings(Backings):
@@ -62,11 +67,23 @@ class ShardedBackings(Backings):
             names = " and ".join(overlapping)
             raise ValueError(f"{names} overlap in memory: to be sharded, make them one tensor")
 
-    def check_late_parameter(self) -> None:
-        raise ValueError(
-            "a sharded model takes no new parameters, and the ranks will not average its gradient: "
-            "add it before offload(), or load values without assign=True"
-        )
+    def start_alike(self, buffers: Iterable[torch.Tensor]) -> None:
+        """As DDP does. Later each rank writes its own, as it does to a running mean."""
+        with torch.no_grad():
+            for buffer in buffers:
+                if buffer.is_meta or is_wrapper(buffer) or not buffer.numel():
+                    continue
+                own = torch.empty(buffer.shape, dtype=buffer.dtype, device=HOST).copy_(buffer)
+                own_bytes = own.view(-1).view(torch.uint8)
+                first = self._ranks.from_first_rank(
+                    "start from the same buffers", own_bytes.clone()
+                )
+                if not own_bytes.equal(first.to(HOST)):
+                    with torch.inference_mode(buffer.is_inference()):
+                        buffer.copy_(first.view(buffer.dtype).view(buffer.shape))
+
+    def check_outside_parameter(self, name: str, reason: str) -> None:
+        raise ValueError(f"the new {name} cannot be sharded, so the ranks would drift: {reason}")
 
 
 def backings_for(device: torch.device, group: Any) -> Backings:

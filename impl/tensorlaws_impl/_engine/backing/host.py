@@ -1,14 +1,22 @@
 """The plain backing, a copy in host memory. Its methods are the interface of all backings."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tensorlaws_impl._engine.backing.memory import HostMemory
-from tensorlaws_impl._engine.layout import WIDEST, Layout
+from tensorlaws_impl._engine.layout import HOST, WIDEST, Layout
 from tensorlaws_impl._engine.sizes import round_up
+
+_LARGE_ROW = 1 << 16  # bytes that are worth a copy of their own
+
+
+class Source(Protocol):
+    """Values that are in no memory until they are asked for, such as a tensor in a file."""
+
+    def copy_to(self, target: Tensor) -> None: ...
 
 
 class Fill(NamedTuple):
@@ -17,11 +25,14 @@ class Fill(NamedTuple):
     start: int
     nbytes: int
     layout: Layout
-    values: Tensor
+    values: Tensor | Source
 
     def copy_into(self, chunk: Tensor, non_blocking: bool = False) -> None:
         target = self.layout.shifted(self.start).over(chunk.untyped_storage())
-        target.copy_(self.values, non_blocking=non_blocking)
+        if isinstance(self.values, Tensor):
+            target.copy_(self.values, non_blocking=non_blocking)
+        else:
+            self.values.copy_to(target)
 
 
 class Share(NamedTuple):
@@ -62,6 +73,10 @@ class Backing:
         """An empty backing for the gradients of this chunk's weights."""
         return Backing(self.memory, nbytes)
 
+    def for_copy(self, nbytes: int) -> "Backing":
+        """An empty backing for a deep copy of one of this chunk's parameters."""
+        return Backing(self.memory, nbytes)
+
     def free(self) -> None:
         host, self._host, self._storages = self._host, None, {}
         if host is not None:
@@ -98,10 +113,22 @@ class Backing:
             self._storages[start, nbytes] = self._own().untyped_storage()[start : start + nbytes]
         return self._storages[start, nbytes]
 
-    def peek(self, start: int, nbytes: int, layout: Layout) -> Tensor | None:
+    def peek(self, start: int, nbytes: int, layout: Layout) -> Tensor | Source | None:
         """Values of that storage, only to copy from. They may have another dtype."""
         storage = self.storage(start, nbytes)
         return None if storage is None else layout.over(storage)
+
+    def copy_rows(
+        self, start: int, nbytes: int, table: Layout, rows: list[int], to: Tensor
+    ) -> None:
+        """Copy these `rows` of a `table` in that storage."""
+        values = self.peek(start, nbytes, table)
+        assert isinstance(values, Tensor)
+        if len(rows) > 1 and to.nbytes // len(rows) < _LARGE_ROW:
+            to.copy_(values.index_select(0, torch.tensor(rows, device=HOST)))
+        else:
+            for place, row in enumerate(rows):
+                to[place] = values[row]
 
     def has_all_bytes(self) -> bool:
         """Whether `storage` and `peek` give anything."""

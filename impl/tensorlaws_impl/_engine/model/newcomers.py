@@ -67,6 +67,8 @@ def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
 
 def _on_module(parent: nn.Module, _: str, child: nn.Module | None) -> None:
     if child is not None and (intake := _intake_of(parent)) is not None:
+        if any(not chunk_tensors_in(param) for param in child.parameters()):
+            intake.backings.start_alike(child.buffers())
         for module in child.modules():
             if _intakes.setdefault(module, intake) is intake:
                 for name, tensor in _own_tensors(module).items():
@@ -84,7 +86,8 @@ def _check(reference: "weakref.ref[nn.Module]") -> None:
         if is_borrowed or tensor.device != intake.residency.store.device:
             continue
         if name in parameters and tensor.requires_grad and not chunk_tensors_in(tensor):
-            _warn(module, name, "it was put in the module's table directly: assign it instead")
+            reason = "it was put in the module's table directly: assign it instead"
+            _leave_outside(intake, module, name, reason)
         else:
             _take(intake, module, name, tensor)
 
@@ -97,15 +100,13 @@ def _take(intake: Intake, module: nn.Module, name: str, tensor: Tensor) -> None:
     if any(each._is_offloaded() for each in chunk_tensors_in(tensor)):
         return _check_when_lost(module, tensor)
     try:
-        if is_parameter:
-            intake.backings.check_late_parameter()
         [item] = items_of([(name, tensor)]).values()
         segment = None if item.members else _segment_with(tensor)
         is_in_place = segment is not None and segment.residency is residency
         plan = [] if is_in_place else intake.plan([item])
         intake.check_room(plan, [(module, tensor)])
     except (ValueError, torch.OutOfMemoryError) as error:
-        return _warn(module, name, str(error))
+        return _leave_outside(intake, module, name, str(error))
     if is_parameter and residency.lease is not None:
         residency.lease.end(residency)
     residency.sweep()
@@ -117,7 +118,7 @@ def _take(intake: Intake, module: nn.Module, name: str, tensor: Tensor) -> None:
         intake.take([item], plan)
     if storage is not None and isinstance(tensor, ChunkTensor):
         _taken[storage] = weakref.ref(tensor._segment)
-    if is_wrapper(tensor):
+    if is_parameter or is_wrapper(tensor):
         intake.undo += adapt_saving(module, [tensor])
     _check_when_lost(module, tensor)
 
@@ -143,8 +144,10 @@ def _own_tensors(module: nn.Module) -> dict[str, Any]:
     return {k: v for table in tensor_tables(module) for k, v in table.items() if v is not None}
 
 
-def _warn(module: nn.Module, name: str, reason: str) -> None:
+def _leave_outside(intake: Intake, module: nn.Module, name: str, reason: str) -> None:
     where = f"{type(module).__name__}.{name}"
+    if name not in tensor_tables(module)[1]:
+        intake.backings.check_outside_parameter(where, reason)
     warnings.warn(
         f"the new {where} is not offloaded, and is outside the budget: {reason}", stacklevel=5
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws_impl._engine.backing.host import Fill
+from tensorlaws_impl._engine.backing.host import Fill, Source
 from tensorlaws_impl._engine.layout import WIDEST, Layout, as_bytes
 from tensorlaws_impl._engine.sizes import round_up
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
@@ -27,8 +27,7 @@ class Item:
     is_parameter: bool = False
     # Aux tensors, or the inner tensors of a wrapper. They go in the item's chunk.
     members: dict[str, "Item"] = dataclasses.field(default_factory=dict)
-    # If the values come from a file, the tensor that is mapped from it.
-    in_file: Tensor | None = None
+    in_file: Source | None = None  # the values, if they come from a file
 
     def with_bytes(self) -> list["Item"]:
         return [*([] if is_wrapper(self.tensor) else [self]), *self.members.values()]
@@ -67,7 +66,9 @@ class Piece:
 
     def fill(self) -> Fill:
         item = self.items[0]
-        source = item.plain() if item.in_file is None else item.in_file
+        if item.in_file is not None:
+            return Fill(self.start, self.nbytes, self.layout(item), item.in_file)
+        source = item.plain()
         if self.is_packed:
             return Fill(self.start, self.nbytes, self.layout(item), source)
         kept = as_bytes(source.untyped_storage())[self.first : self.last]

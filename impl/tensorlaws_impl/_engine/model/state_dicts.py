@@ -20,7 +20,8 @@ from tensorlaws_impl._private.engine import (
 def adapt_saving(module: nn.Module, params: list[Tensor]) -> list[Callable[[], Any]]:
     """Do what the module's `params` need, and return the calls that undo it."""
     undo: list[Callable[[], Any]] = []
-    if not all(each._has_all_bytes() for param in params for each in chunk_tensors_in(param)):
+    is_whole = all(each._has_all_bytes() for param in params for each in chunk_tensors_in(param))
+    if not is_whole:
         undo.append(module.register_state_dict_post_hook(_gather).remove)
     # Code that takes its wrappers apart may insist that the inner tensors are plain.
     if has_own_way_to_save(module) and any(map(is_wrapper, params)):

@@ -8,19 +8,21 @@ from pathlib import Path
 import safetensors
 from torch import Tensor, nn
 
+from tensorlaws_impl._engine.model.intake import items_of
 from tensorlaws_impl._engine.model.packing import Item
 from tensorlaws_impl._private.engine import is_wrapper, tensor_tables
 
 _INDEX = ".safetensors.index.json"
 
 
-def find_values(model: nn.Module, items: Mapping[int, Item], path: str | os.PathLike[str]) -> None:
+def items_in_files(model: nn.Module, path: str | os.PathLike[str]) -> dict[int, Item]:
     """Set `in_file` on the items that `path` has values for. The model is not changed."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"weights must be the path of a file or a folder, not {type(path).__name__}"
         )
     path = Path(path).expanduser()
+    items = items_of([*model.named_parameters(), *model.named_buffers()], has_files=True)
     saved = _open(path)
     known = set()
     for name, item in _all_names(model, items):
@@ -42,6 +44,7 @@ def find_values(model: nn.Module, items: Mapping[int, Item], path: str | os.Path
         faults.append(f"the model has nothing named {_listed(unknown)}")
     if faults:
         raise ValueError(f"{path} does not fit the model: {'. Also, '.join(faults)}")
+    return items
 
 
 def _all_names(model: nn.Module, items: Mapping[int, Item]) -> Iterable[tuple[str, Item]]:

@@ -191,7 +191,7 @@ class Residency:
     def reduce_all(self) -> None:
         def work() -> None:
             for chunk in self._chunks:
-                if chunk.state is UNREDUCED:
+                if chunk.backing.needs_reduce:  # written weights too, which the ranks compare
                     write_back(chunk, self._streams)
 
         self.locked(work)

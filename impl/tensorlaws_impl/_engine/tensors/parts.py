@@ -14,7 +14,6 @@ from tensorlaws_impl._engine.tensors.ops import Op
 from tensorlaws_impl._engine.tensors.segment import Segment
 
 _MOST_PARTS = 1024  # that one tensor remembers
-_LARGE_ROW = 1 << 16  # bytes that are worth a copy of their own
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 # Ops that pick rows: the positions of the table and of the indices.
@@ -85,19 +84,13 @@ def _part(tensor: SegmentTensor) -> SegmentTensor:
             segment.parts = {}
         if (part := segment.parts.get(source)) is None:
             residency.sweep()
-            values = _peek(segment, source)
+            values = chunk.backing.peek(segment.start, segment.nbytes, source)
+            assert values is not None
             fill = Fill(0, target.span()[1], target, values)
             own = residency.add(f"a part of {chunk.name}", PartBacking(residency.memory, fill))
             own.part_of = chunk
             part = segment.parts[source] = Segment().place(residency, own, 0, fill.nbytes)
     return tensor._view_class()._over(part, layout)
-
-
-def _peek(segment: Segment, layout: Layout) -> Tensor:
-    assert segment.chunk is not None
-    values = segment.chunk.backing.peek(segment.start, segment.nbytes, layout)
-    assert values is not None
-    return values
 
 
 def look_up(op: Op, args: Arguments) -> Arguments:
@@ -152,12 +145,7 @@ def _upload_rows(table: SegmentTensor, rows: list[int]) -> Tensor:
     with residency.lock:
         if chunk.last_copy is not None:
             residency.flush([chunk])
-        values = _peek(segment, layout)
-        if len(rows) > 1 and picked.nbytes // len(rows) < _LARGE_ROW:
-            picked.copy_(values.index_select(0, torch.tensor(rows, device=HOST)))
-        else:
-            for place, row in enumerate(rows):
-                picked[place] = values[row]
+        chunk.backing.copy_rows(segment.start, segment.nbytes, layout, rows, picked)
         residency.stats.bytes_fetched += picked.nbytes
         residency.stats.misses += 1
     return picked

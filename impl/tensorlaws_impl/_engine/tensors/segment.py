@@ -43,12 +43,15 @@ class Segment:
             self._leave(*left)
         return self
 
-    def adopt(self, residency: Residency, storage: torch.UntypedStorage) -> "Segment":
+    def adopt(
+        self, residency: Residency, storage: torch.UntypedStorage, like: Chunk | None = None
+    ) -> "Segment":
         """Move to a new chunk, which holds a copy of `storage` and nothing else."""
         residency.sweep()
         nbytes = storage.nbytes()
         fill = Fill(0, nbytes, Layout.flat(nbytes), as_bytes(storage))
-        backing = Backing(residency.memory, nbytes).fill([fill])
+        backing = like.backing.for_copy(nbytes) if like else Backing(residency.memory, nbytes)
+        backing.fill([fill])
         return self.place(
             residency, residency.add(f"a tensor of {nbytes} bytes", backing), 0, nbytes
         )

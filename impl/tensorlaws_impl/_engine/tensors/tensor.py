@@ -129,8 +129,11 @@ class ChunkTensor(SegmentTensor):
         storage, segment = self._at_rest().untyped_storage(), self._segment
         if segment not in memo:
             residency = segment.residency
+            like = segment.chunk if isinstance(self, torch.nn.Parameter) else None
             memo[segment] = (
-                Segment().adopt(residency, storage) if residency else Segment.over(storage.clone())
+                Segment().adopt(residency, storage, like)
+                if residency
+                else Segment.over(storage.clone())
             )
         made = memo[id(self)] = self._over(memo[segment], Layout.of(self))
         made.requires_grad_(self.requires_grad)
