@@ -13,10 +13,12 @@ pytest_plugins = ["pytester"]
 def pytest_addoption(parser):
     parser.addoption("--device", choices=LANES, default="cpu", help="the lane to run on")
     parser.addoption("--profile", choices=list(PROFILES), default="quick", help="how hard to try")
+    parser.addoption("--sweep", action="store_true", help="run the whole sweeps, and only those")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "lanes(*names): the lanes a test runs on (default: cpu)")
+    config.addinivalue_line("markers", "sweep: takes every op, so it runs only with --sweep")
     torch.set_num_threads(1)
     try:
         open_lane(config.getoption("--device"))
@@ -33,7 +35,8 @@ def pytest_report_header(config):
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
         marker = item.get_closest_marker("lanes")
-        return config.getoption("--device") in (marker.args if marker else ("cpu",))
+        is_on_lane = config.getoption("--device") in (marker.args if marker else ("cpu",))
+        return is_on_lane and config.getoption("--sweep") == bool(item.get_closest_marker("sweep"))
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)

@@ -71,7 +71,7 @@ class EachRankAdds(Reducing):
         return 2 * number if op in ("add", "radd", "iadd") else number
 
 
-@reported("pytorch/pytorch/issues/163193", EachRankAdds, caught=("programs.sequences", ""))
+@reported("pytorch/pytorch/issues/163193", EachRankAdds, caught=("programs.op_then_op", "sum"))
 def number_added_to_a_sum_twice(subject, device):
     assert subject.wrap(weight()).sum() + 10 == 11
 

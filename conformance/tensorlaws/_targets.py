@@ -1,4 +1,4 @@
-"""Finding subjects from a target: ``file.py`` or ``package.module``, with an optional ``:name``."""
+"""The subjects and laws of a target: ``file.py`` or ``package.module``, and maybe ``:name``."""
 
 import importlib
 import importlib.util
@@ -12,6 +12,7 @@ from types import ModuleType
 
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import summary
+from tensorlaws._core.law import Law, laws_for
 from tensorlaws._core.subject import Subject
 
 # Subjects given to parametrize_with_laws, by module: they need not have a variable.
@@ -62,6 +63,12 @@ def load(target: str) -> dict[str, Subject]:
     if len(found) < len(subjects):
         raise UsageError(f"target {target}: two subjects have the same name")
     return found
+
+
+def laws_of(target: str) -> dict[str, Law]:
+    """The laws of the target's own module, and the suite's."""
+    place = split(target)[0]
+    return laws_for(vars(_import(str(Path(place).resolve()) if place.endswith(".py") else place)))
 
 
 def _subjects_of(module: ModuleType) -> list[Subject]:

@@ -5,17 +5,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from mutants.offload_mutants import MUTANTS, streaming
 from offload_control import on_device
 from tensorlaws import OffloadSubject
 from tensorlaws._core.case import Case
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.judge import explain, judge
+from tensorlaws._core.judge import judge
 from tensorlaws._core.lane import Lane, Shortage, open_lane
 from tensorlaws._core.law import all_laws
 from tensorlaws._core.profile import PROFILES
 from tensorlaws._core.trial import Trial
+from tensorlaws._explain.cause import cause_of
 from tensorlaws._kinds.offload.models import Layer
 from tensorlaws._kinds.offload.side import Engine
 from tensorlaws._run.jobs import Job
@@ -164,7 +166,7 @@ def test_one_bug_has_one_cause_in_all_laws(name, ops, cause):
     laws = [law for law in all_laws().values() if law.applies(subject, "cpu")]
     with torch.random.fork_rng():
         judged = [(case, judge(trial, case)) for law in laws for case in law.cases(trial)]
-        causes = [explain(trial, case, failure).cause for case, failure in judged if failure]
+        causes = [cause_of(trial, case, failure).cause for case, failure in judged if failure]
     assert len(causes) > 4
     assert set(causes) == {cause}
 
@@ -190,7 +192,7 @@ def test_only_rounding_that_a_drawn_model_magnifies_is_excused(change, magnified
 
     trial = Trial(subject, "", Engine, open_lane("cpu"), PROFILES["quick"], seed=0)
     with torch.random.fork_rng():
-        [case] = trial.drawn(lambda choices: Case(program=program), 1)
+        [case] = trial.drawn(st.builds(Case, program=st.just(program)), 1)
         assert judge(trial, case).verdict == verdict
 
 
@@ -232,5 +234,5 @@ def test_a_variation_of_a_layer_shares_the_cause_of_the_simpler_one():
     trial = Trial(subject, "", Engine, open_lane("cpu"), PROFILES["quick"], 0, ops)
     with torch.random.fork_rng():
         cases = [case for case in all_laws()["offload.expressions"].cases(trial) if case.op in ops]
-        causes = {case.op: explain(trial, case, judge(trial, case)).cause for case in cases}
+        causes = {case.op: cause_of(trial, case, judge(trial, case)).cause for case in cases}
     assert causes == dict.fromkeys(ops, "layers[custom_function]")

@@ -11,7 +11,7 @@ import torch
 from tensorlaws._bench import measure
 from tensorlaws._bench.workloads import workloads_for
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.findings import Refused, Unfit
+from tensorlaws._core.findings import NotExercised, Refused
 from tensorlaws._core.lane import check_lane, open_lane
 from tensorlaws._core.subject import Subject
 
@@ -52,7 +52,7 @@ class _Counted:
         self.workload = workloads_for(subject, self.lane_name)[name]
         try:
             self.pair = measure.checked(subject, self.workload, self.lane)
-        except (Refused, Unfit) as finding:
+        except (Refused, NotExercised) as finding:
             raise NotImplementedError(finding.message) from finding
         self._ready = name
 

@@ -12,7 +12,7 @@ from tensorlaws._bench import counters, timing
 from tensorlaws._bench.results import Benchmark
 from tensorlaws._bench.workload import Build, Job, Workload
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Waived, Wrong, summary
+from tensorlaws._core.findings import Crash, Finding, NotExercised, Refused, Waived, Wrong, summary
 from tensorlaws._core.lane import ACCELERATORS, Lane
 from tensorlaws._core.subject import KNOWN_KEY, Subject
 
@@ -59,7 +59,7 @@ def _compared(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat)
         try:
             want = plain.read(plain.step())
         except Exception as error:
-            raise Unfit(f"plain torch rejects the workload: {summary(error)}") from error
+            raise NotExercised(f"plain torch rejects the workload: {summary(error)}") from error
         step = "the workload" if number == 1 else f"step {number} of the workload"
         with blaming(subject, step), job.context():
             got = job.read(job.step())

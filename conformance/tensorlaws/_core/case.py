@@ -6,8 +6,9 @@ A program is a function. It names the inputs that it wants as parameters, and ``
 
 import functools
 import hashlib
+import inspect
 import math
-import random
+import re
 import textwrap
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +23,7 @@ NAMES: Mapping[str, Any] = {
     "inf": math.inf,
     "nan": math.nan,
 }
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+(, file .*?, line \d+)?")
 
 
 class Value:
@@ -96,6 +98,28 @@ class Fragment:
         return types.FunctionType(function.__code__, function.__globals__, argdefs=defaults)
 
 
+@dataclass(frozen=True, eq=False)
+class Evaluated(Fragment):
+    """An input that reaches the program as its result, such as a list of other inputs."""
+
+    text: str
+    over: tuple[str, ...] = ()  # the names that the text uses, which may include ``subject``
+    operands: Mapping[str, Value] = field(default_factory=dict)  # those that it brings itself
+    aliases: Mapping[str, str] = field(default_factory=dict)  # what the case calls its operands
+
+    @property
+    def source(self) -> str:
+        return self.text
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return self.over
+
+    @property
+    def defaults(self) -> tuple[str, ...]:
+        return tuple(self.aliases.get(name, name) for name in self.over)
+
+
 _functions: dict[tuple[str, type], types.FunctionType] = {}
 
 
@@ -124,6 +148,9 @@ class Rules:
     may_raise: bool = False  # the subject may raise, once it has yielded something right
     oracle: bool = True  # False if the program has no plain run, and raises ``Wrong`` itself
     inheritable: bool = True  # False if a control that fails in the same way is no excuse
+    # The program is as a user writes one: a failed ``assert`` is a wrong result, each run gets its
+    # own copy of a constant, and without an oracle it yields pairs of what came and what is right.
+    is_drawn_law: bool = False
 
 
 Program = Callable[..., Any] | Fragment
@@ -143,16 +170,22 @@ class Case:
     earlier: "Case | None" = None  # runs first, and leaves files in ``subject.folder`` for this one
     promises: tuple[str, ...] = ()  # a subject that waives any of these does not run the case
     ops: tuple[str, ...] = ()  # the ops in it whose tolerances count, beside ``op``
-    cause: str | None = None  # for faults that nothing else explains; cases may share one
-    # Gives simpler cases, with their programs. If one of them fails too, they share its cause.
+    # Optional hints for explaining a fault: a cause, for when nothing else gives one, and simpler
+    # cases with their programs. If one of those fails too, this case shares its cause.
+    cause: str | None = None
     simpler: Callable[[], Iterable["Case"]] | None = None
-    redraw: Callable[[random.Random], "Case"] | None = None  # set by ``drawn``, for shrinking
+    origin: tuple[Any, bytes] | None = None  # the strategy and the bytes that drew it
     batch: "Batch | None" = None  # a way to run it together with others, where that is cheaper
     _id: str = field(default="", init=False, repr=False)
 
     @property
     def function(self) -> Any:
         return self.program.function if isinstance(self.program, Fragment) else self.program
+
+    @property
+    def code(self) -> types.CodeType:
+        """The program's own code, inside any decorator such as ``torch.no_grad()``."""
+        return inspect.unwrap(self.function).__code__  # type: ignore[no-any-return]
 
     @property
     def id(self) -> str:
@@ -169,14 +202,14 @@ class Case:
     @property
     def complexity(self) -> int:
         """Roughly, the length of its script."""
-        lines = {line for *_, line in self.function.__code__.co_lines()}
+        lines = {line for *_, line in self.code.co_lines()}
         inputs = sum(len(_identity(value)) for value in self.inputs.values())
         return 30 * len(lines) + inputs + 10 * len(self.wrap) + 200 * self.ranks
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ranks get a case without the closures that only its worker needs."""
         sent = [
-            f.name for f in fields(self) if f.init and f.name not in ("simpler", "redraw", "batch")
+            f.name for f in fields(self) if f.init and f.name not in ("simpler", "origin", "batch")
         ]
         return Case, tuple(getattr(self, name) for name in sent)
 
@@ -199,4 +232,18 @@ def _identity(value: Any) -> str:
         return value.identity
     if isinstance(value, Fragment):
         return f"{value.source} {' '.join(value.defaults)}"
-    return value.__qualname__ if isinstance(value, types.FunctionType | type) else repr(value)
+    if isinstance(value, types.FunctionType | type):
+        is_lambda = isinstance(value, types.FunctionType) and value.__name__ == "<lambda>"
+        return value.__qualname__ + (_lambda_identity(value) if is_lambda else "")
+    if isinstance(value, set | frozenset):  # their order differs between processes
+        return repr(sorted(map(_identity, value)))
+    text = repr(value)
+    return _ADDRESS.sub("", text) if " at 0x" in text else text
+
+
+def _lambda_identity(function: Any) -> str:
+    """What tells a user's lambdas apart. Those of the suite differ in their other inputs."""
+    if function.__module__.startswith("tensorlaws."):
+        return ""
+    code = function.__code__
+    return _ADDRESS.sub("", repr((code.co_names, code.co_consts, code.co_code)))

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorlaws._core.case import Fragment
-from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Wrong
-from tensorlaws._core.listing import on_line
+from tensorlaws._core.findings import Crash, Finding, NotExercised, Refused, Wrong
+from tensorlaws._core.syntax import on_line
 from tensorlaws._core.trial import S, Side, Source
 from tensorlaws._private.watching import FailingOp
 
@@ -49,13 +49,13 @@ class _NothingToJudge(BaseException):
 
 
 class Checking(Side[S]):
-    may_draw = False
+    may_draw = has_oracle = False
     ran_out = False  # whether memory ran out where the program last arranged that
 
     def assume(self, condition: object, otherwise: str = "the case does not arise") -> None:
         """Unless the condition holds, the case is not exercised. Scripts leave this line out."""
         if not condition:
-            raise Unfit(otherwise, whole=True)
+            raise NotExercised(otherwise, message_is_complete=True)
 
     @contextlib.contextmanager
     def raises(self, kind: type[Exception]) -> Iterator[None]:
@@ -127,7 +127,7 @@ class Checking(Side[S]):
         finally:
             gc.unfreeze()
 
-    def as_typed(self, program: ast.Module) -> ast.Module:
+    def rewrite_for_script(self, program: ast.Module) -> ast.Module:
         may_refuse = ("may refuse", self.case.id) in self.trial.cache
         _PlainPython(may_refuse, self.device.type == "cpu").visit(program)
         return program

@@ -42,17 +42,19 @@ _DECLINES = re.compile(
 class Finding(Exception):
     """A program may raise one of these. ``message`` says what came and what is right.
 
-    The report puts the program's own statements before the message, unless ``whole`` says that the
-    message already names the call. Findings with one ``cause`` share an entry in the report.
+    The report puts the program's own statements before the message, unless it is complete and
+    already names the call. Findings with one ``cause`` share an entry in the report.
     """
 
     verdict: ClassVar[str]
 
-    def __init__(self, message: str = "", cause: str | None = None, whole: bool = False) -> None:
+    def __init__(
+        self, message: str = "", cause: str | None = None, message_is_complete: bool = False
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.cause = cause
-        self.whole = whole
+        self.message_is_complete = message_is_complete
         self.blame: str | None = None  # "path:line" in the subject's own code
         self.missing_op: str | None = None  # the ATen op that the subject refused
 
@@ -85,10 +87,14 @@ class Inherited(Finding):
     verdict = "inherited"
 
 
-class Unfit(Finding):
+class NotExercised(Finding):
     """The case says nothing: the subject does not accept it, or plain torch rejects it."""
 
     verdict = "not_exercised"
+
+
+class RejectedByTorch(NotExercised):
+    """The case raises with plain torch."""
 
 
 class Frame(NamedTuple):
@@ -155,11 +161,15 @@ def crash_from(error: BaseException, call: str = "", is_own: IsOwn = is_own_code
         frames = _first_round([frame for frame in frames if is_own(frame.file)])
     frame = deepest_own(frames, is_own)
     if frame is None:
-        return Crash(message, _start_of(re.sub(r"\d+", "N", summary(error))), whole=bool(call))
+        return Crash(
+            message, _start_of(re.sub(r"\d+", "N", summary(error))), message_is_complete=bool(call)
+        )
     # A line that passes every call on to torch raises many things: the first word tells them apart.
     word = next((word for word in str(error).split() if word.isalpha()), "")
     cause = f"{type(error).__name__} ({word}) in {frame.file_name}: {frame.text[:80]}"
-    crash = Crash(f"{message} (at {frame.file_name}:{frame.line})", cause, whole=bool(call))
+    crash = Crash(
+        f"{message} (at {frame.file_name}:{frame.line})", cause, message_is_complete=bool(call)
+    )
     crash.blame = str(frame)
     return crash
 
@@ -183,12 +193,14 @@ def finding_for(
     """An error from the subject's code, as a refusal, a race that sim saw, or a crash."""
     inner, compiling = _behind_compiler(error)
     if is_declared(inner, refusals) or _is_refusal(inner, compiling):
-        refusal = Refused(f"{call} raised {summary(inner)}".lstrip(), whole=bool(call))
+        refusal = Refused(
+            f"{call} raised {summary(inner)}".lstrip(), message_is_complete=bool(call)
+        )
         refusal.missing_op = _missing_op(inner)
         return refusal
     crash = crash_from(error, call, is_own)
     if is_race(error):  # hardware would have given wrong values, and no error
-        race = Wrong(crash.message, crash.cause, crash.whole)
+        race = Wrong(crash.message, crash.cause, crash.message_is_complete)
         race.blame = crash.blame
         return race
     return crash

@@ -1,76 +1,61 @@
-"""What a law is, and the registry of all laws."""
+"""What a law is, and how laws are found. ``tensorlaws._laws`` has the way to declare one."""
 
 import fnmatch
 import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.lane import LANES
 from tensorlaws._core.subject import Subject
-from tensorlaws._core.trial import Side, Trial
+from tensorlaws._core.trial import Trial
 
-Builder = Callable[[Trial[Any]], Iterable[Case]]
-Function = TypeVar("Function", bound=Callable[..., Any])
+# The attribute of a function, and of its module, that lists the laws declared with it or in it.
+DECLARED = "__tensorlaws__"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Law:
     id: str
-    statement: str
-    kind: type[Subject]
-    side: type[Side[Any]]
-    builder: Builder
-    program: Callable[..., Any] | None  # for the cases that name none
+    function: Callable[..., Any]  # the one that was decorated
+    build_cases: Callable[[Trial[Any]], Iterable[Case]]
+    kind: str = "tensor"  # of subject
     promise: str | None = None  # a subject that waives this does not run the law
-    lanes: Sequence[str] = LANES
+    lanes: Sequence[str] = ()
     when: Callable[[Any], bool] = lambda subject: True
+    packed: bool = False  # it also suits a weight that means something only through its layer
+    on_ranks: bool = False  # it is for engines that run on several ranks
     binds_requires: bool = True  # False if a refusal may be about more than the op itself
-    patience: float = 1  # multiplies the time that one case may take
+    time_factor: float = 1  # multiplies the time that one case may take
+
+    @property
+    def statement(self) -> str:
+        return " ".join((inspect.getdoc(self.function) or "").split("\n\n")[0].split())
+
+    @property
+    def is_users(self) -> bool:
+        return not self.function.__module__.startswith("tensorlaws.")
 
     def applies(self, subject: Subject, lane: str) -> bool:
-        return isinstance(subject, self.kind) and lane in self.lanes and self.when(subject)
+        return (
+            subject._kind == self.kind
+            and lane in self.lanes
+            and subject._suits(packed=self.packed or self.is_users, on_ranks=self.on_ranks)
+            and bool(self.when(subject))
+        )
 
     def complete(self, case: Case) -> Case:
-        case.program = case.program or self.program
+        """A case that names no program runs the law's own function."""
+        case.program = case.program or self.function
         return case
 
     def cases(self, trial: Trial[Any]) -> Iterator[Case]:
-        return (self.complete(case) for case in self.builder(trial) if trial.wants(case.op))
-
-
-_REGISTRY: dict[str, Law] = {}
-
-
-def law(
-    law_id: str,
-    cases: Builder | None = None,
-    *,
-    kind: type[Subject],
-    side: type[Side[Any]],
-    **options: Any,
-) -> Callable[[Function], Function]:
-    """Register a law, whose statement is the first paragraph of the function's docstring.
-
-    The function is the program that each of ``cases(trial)`` runs. For a law of many programs,
-    leave ``cases`` out: the function then gives the cases itself. They may depend on the seed, the
-    profile and the adapter's options, and never on what the subject does. ``Law`` has the options.
-    """
-
-    def register(function: Function) -> Function:
-        if law_id in _REGISTRY:
-            raise ValueError(f"two laws have the ID {law_id}")
-        statement = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
-        builder, program = (cases, function) if cases else (function, None)
-        _REGISTRY[law_id] = Law(law_id, statement, kind, side, builder, program, **options)
-        return function
-
-    return register
+        return (self.complete(case) for case in self.build_cases(trial) if trial.wants(case.op))
 
 
 def family(law_id: str) -> str:
@@ -79,21 +64,39 @@ def family(law_id: str) -> str:
 
 @functools.cache
 def all_laws() -> dict[str, Law]:
-    """Every law under ``_kinds``, by family and then in order of definition."""
+    """The suite's own laws, by family and then in order of definition."""
     package = importlib.import_module("tensorlaws._kinds")
-    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
-
-    def place(law: Law) -> tuple[str, str, int]:
-        function = inspect.unwrap(law.program or law.builder)
-        return family(law.id), function.__module__, function.__code__.co_firstlineno
-
-    return {law.id: law for law in sorted(_REGISTRY.values(), key=place)}
+    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    modules = [importlib.import_module(name) for name in sorted(each.name for each in found)]
+    laws = [law for module in modules for law in vars(module).get(DECLARED, ())]
+    return _by_id(sorted(laws, key=lambda law: family(law.id)))
 
 
-def matching(patterns: Sequence[str]) -> list[str]:
+def laws_for(namespace: Mapping[str, Any]) -> dict[str, Law]:
+    """The laws that a user's module declares or imports, and then the suite's own."""
+    laws = list(namespace.get(DECLARED, ()))
+    for value in namespace.values():
+        for item in value if type(value) in (list, tuple) else [value]:
+            if inspect.isfunction(item) or type(item) is ModuleType:
+                laws += vars(item).get(DECLARED, ())
+    return _by_id([*(law for law in laws if law.is_users), *all_laws().values()])
+
+
+def _by_id(laws: Iterable[Law]) -> dict[str, Law]:
+    found: dict[str, Law] = {}
+    for law in laws:
+        if (first := found.setdefault(law.id, law)) is not law:
+            names = (
+                f"{each.function.__module__}.{each.function.__name__}" for each in (first, law)
+            )
+            raise UsageError(f"two laws have the ID {law.id}: {' and '.join(names)}")
+    return found
+
+
+def matching(patterns: Sequence[str], law_ids: Iterable[str]) -> list[str]:
     """The IDs that match any of the globs. A glob that matches nothing is an error."""
+    ids = list(dict.fromkeys(law_ids))
     for pattern in patterns:
-        if not fnmatch.filter(all_laws(), pattern):
+        if not fnmatch.filter(ids, pattern):
             raise UsageError(f"no law matches {pattern!r}: `tensorlaws laws` lists them")
-    return [name for name in all_laws() if any(fnmatch.fnmatch(name, p) for p in patterns)]
+    return [name for name in ids if any(fnmatch.fnmatch(name, p) for p in patterns)]

@@ -1,8 +1,10 @@
-"""Run a case on each side, and list the ways in which the subject departs from plain torch."""
+"""Run a case on each side, and list the ways in which the subject differs from plain torch."""
 
 import contextlib
+import copy
 import functools
 import inspect
+import os
 import re
 import tempfile
 import traceback
@@ -14,16 +16,25 @@ from typing import Any
 
 import torch
 
-from tensorlaws._core.case import Case, Fragment, Group, Value
+from tensorlaws._core.case import Case, Evaluated, Fragment, Group, Value
 from tensorlaws._core.compare import Same
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.findings import Crash, Finding, Refused, Unfit, Wrong, finding_for, summary
+from tensorlaws._core.findings import (
+    Crash,
+    Finding,
+    NotExercised,
+    Refused,
+    RejectedByTorch,
+    Wrong,
+    finding_for,
+    summary,
+)
 from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._core.trial import Failure, Run, Side, Trial
 from tensorlaws._private.global_state import UNRESTORABLE, GlobalStateKept
 
 
-class SpoiltProcess(BaseException):
+class UnusableProcess(BaseException):
     """A case has left this process unfit for another. ``failure`` is that case's outcome."""
 
     def __init__(self, failure: Failure) -> None:
@@ -38,18 +49,18 @@ def execute(side: Side[Any], seed: int | None = None) -> Run:
         _play(side, run, side.trial.torch_seed if seed is None else seed)
     if fixed != [read() for read in UNRESTORABLE]:
         left_on = Wrong("left inference mode on, or __torch_function__ off", "a mode is left on")
-        raise SpoiltProcess(Failure(left_on, 2**30, died=True))
+        raise UnusableProcess(Failure(left_on, 2**30, died=True))
     if side.trial.lane.name in ACCELERATORS and side.trial.lane.is_poisoned():
         said = f" ({run.failure.finding.message})" if run.failure else ""
-        kind = Unfit if side.is_plain else Crash
+        kind = NotExercised if side.is_plain else Crash
         problem = f"left the device unusable{' in plain torch' * side.is_plain}{said}"
-        raise SpoiltProcess(Failure(kind(problem), 2**30, died=True))
+        raise UnusableProcess(Failure(kind(problem), 2**30, died=True))
     return run
 
 
 def _play(side: Side[Any], run: Run, seed: int) -> None:
     function = side.case.function
-    code, reading = function.__code__, False
+    code, reading = side.case.code, False
     _seed(side.device, seed)
     try:
         inputs = {
@@ -57,7 +68,9 @@ def _play(side: Side[Any], run: Run, seed: int) -> None:
             for name, value in side.case.inputs.items()
         }
     except (RuntimeError, TypeError) as error:
-        run.failure = Failure(Unfit(f"has inputs that the lane cannot build: {summary(error)}"))
+        run.failure = Failure(
+            NotExercised(f"has inputs that the lane cannot build: {summary(error)}")
+        )
         return
     try:
         with side.context():
@@ -65,7 +78,7 @@ def _play(side: Side[Any], run: Run, seed: int) -> None:
             try:
                 for value, line in steps:
                     reading = True
-                    run.seen.append((line, side.record(value)))
+                    run.seen.append((line, side.record(_as_yielded(side.case, value))))
                     reading = False
                     del value  # so that the program can drop the last reference to it
             finally:
@@ -90,8 +103,10 @@ def _start(
             inputs[name] = side.prepare(name, inputs[name])
     _seed(side.device, seed + 1)  # wrapping may have drawn random numbers on one side only
     inputs["subject"] = side
-    code = function.__code__
-    result = function(*[_argument(name, inputs) for name in _parameters(code)])
+    code = side.case.code
+    if side.case.rules.is_drawn_law:
+        inputs |= {name: copy.deepcopy(v) for name, v in given.items() if _is_constant(v)}
+    result = function(**{name: _argument(name, inputs) for name in _parameters(code)})
     inputs.clear()  # so that the program can drop the last reference to one
     if not inspect.isgenerator(result):
         yield result, _last_line(code)
@@ -100,20 +115,39 @@ def _start(
         for value in result:
             held = [value]
             del value
-            yield held.pop(), result.gi_frame.f_lineno - code.co_firstlineno  # type: ignore[union-attr]
+            frame: Any = result.gi_frame  # a decorator's, if the program has one
+            line = frame.f_lineno - code.co_firstlineno
+            yield held.pop(), line if frame.f_code is code else _last_line(code)
     finally:
         result.close()
 
 
 def _argument(name: str, inputs: dict[str, Any]) -> Any:
     value = inputs[name]
+    if isinstance(value, Evaluated):
+        return value.function(*[_argument(part, inputs) for part in value.defaults])
     if isinstance(value, Fragment):
         return value.bind(inputs)
     return [inputs[member] for member in value] if isinstance(value, Group) else value
 
 
+def _is_constant(value: Any) -> bool:
+    return not isinstance(value, Value | Fragment | Group)
+
+
+def _as_yielded(case: Case, value: Any) -> Any:
+    if case.rules.oracle or not case.rules.is_drawn_law or value is None:
+        return value
+    if type(value) is not tuple or len(value) != 2:
+        raise UsageError(
+            f"{case.function.__name__} has no plain run to be compared with, "
+            "so it must assert, or yield pairs such as `yield got, want`"
+        )
+    return Same(*value)
+
+
 def _parameters(code: CodeType) -> tuple[str, ...]:
-    return code.co_varnames[: code.co_argcount]
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 @functools.cache
@@ -130,13 +164,17 @@ def _seed(device: torch.device, seed: int) -> None:
 def _failure_from(error: Any, side: Side[Any], line: int, index: int, reading: bool) -> Failure:
     if isinstance(error, Finding):
         # A copy, as the error's frames would keep the case's tensors alive, and laws count memory.
-        finding = type(error)(error.message, error.cause, error.whole)
+        finding = type(error)(error.message, error.cause, error.message_is_complete)
         finding.blame, finding.missing_op = error.blame, error.missing_op
         behind = type(error.__cause__).__name__ if error.__cause__ else None
         signature = line, error.cause or error.message
         return Failure(finding, line, index, signature=signature, error_behind=behind)
     if side.is_plain:
-        finding = Unfit(summary(error))
+        finding = NotExercised(summary(error))
+    elif side.case.rules.is_drawn_law and _is_laws_assertion(error, side.case.code):
+        finding = Wrong(
+            f"does not hold{summary(error).removeprefix('AssertionError').rstrip(': ')}"
+        )
     else:
         finding = finding_for(error, side.adapter.refusals, is_own=side.is_own_file)
         finding.message = "returned, then unwrap " * reading + finding.message
@@ -146,21 +184,32 @@ def _failure_from(error: Any, side: Side[Any], line: int, index: int, reading: b
     return Failure(finding, line, index, None, kind, reading, signature=(kind, words))
 
 
-def departures(trial: Trial[Any], case: Case) -> list[Failure]:
+def _is_laws_assertion(error: BaseException, code: CodeType) -> bool:
+    """Whether the law asserted, itself or in a helper, as opposed to the subject in a hook."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not isinstance(error, AssertionError) or code not in codes:
+        return False
+    called = codes[codes.index(code) :]
+    in_hook = any(each.co_name.startswith("__") for each in called)
+    is_testing = f"{os.sep}testing{os.sep}" in called[-1].co_filename  # torch's or numpy's
+    return is_testing or (not in_hook and called[-1].co_filename == code.co_filename)
+
+
+def mismatches(trial: Trial[Any], case: Case) -> list[Failure]:
     """Each wrong value that the subject yields, and then the error that ends its run."""
-    if death := trial.announce(f"{case.id} {trial.subject.name}"):
+    if death := trial.announce(f"{case.id} {trial.adapter.name}"):
         return [death]
     if case.ranks or case.earlier:
-        return _departures_with_folder(trial, case)
-    return _departures_here(trial, case, trial.torch_seed, None, None)
+        return _mismatches_with_folder(trial, case)
+    return _mismatches_here(trial, case, trial.torch_seed, None, None)
 
 
-def _departures_here(
+def _mismatches_here(
     trial: Trial[Any], case: Case, seed: int, plain_folder: Path | None, folder: Path | None
 ) -> list[Failure]:
     want = _plain_run(trial, case, seed, 0, plain_folder)
-    if unfit := _why_unfit(case, want):
-        return [unfit]
+    if idle := _why_not_exercised(case, want):
+        return [idle]
     got = execute(trial.side(trial, case, False, 0, folder), seed)
     return list(_compare(case, got, want))
 
@@ -177,17 +226,25 @@ def _plain_run(trial: Trial[Any], case: Case, seed: int, rank: int, folder: Path
     return run
 
 
-def _why_unfit(case: Case, want: Run) -> Failure | None:
+def _why_not_exercised(case: Case, want: Run) -> Failure | None:
     """Why the plain run leaves nothing to judge."""
     failure = want.failure
     if failure is None:
         accepted = case.rules.raises and case.rules.oracle
-        return Failure(Unfit("plain torch accepts the case", whole=True)) if accepted else None
+        return (
+            Failure(NotExercised("plain torch accepts the case", message_is_complete=True))
+            if accepted
+            else None
+        )
     if failure.error is None:  # the program, or the making of its inputs, raised a finding
         return failure
     if case.rules.raises:
         return None
-    return Failure(Unfit(f"plain torch rejects the case: {failure.finding.message}", whole=True))
+    return Failure(
+        RejectedByTorch(
+            f"plain torch rejects the case: {failure.finding.message}", message_is_complete=True
+        )
+    )
 
 
 def _compare(case: Case, got: Run, want: Run, cut_short: bool = False) -> Iterator[Failure]:
@@ -216,18 +273,18 @@ def _compare(case: Case, got: Run, want: Run, cut_short: bool = False) -> Iterat
     elif case.rules.raises:
         right = right_ending.finding.message if right_ending else "an error"
         problem = Wrong(f"raised nothing; plain torch raises {right}")
-        line = right_ending.line if right_ending else _last_line(case.function.__code__)
+        line = right_ending.line if right_ending else _last_line(case.code)
         yield Failure(problem, line, len(got.seen), signature=("no error",))
     elif case.rules.oracle and len(got.seen) != len(want.seen) and not cut_short:
         problem = Wrong(f"yielded {len(got.seen)} values; plain torch yields {len(want.seen)}")
-        yield Failure(problem, _last_line(case.function.__code__), signature=("count",))
+        yield Failure(problem, _last_line(case.code), signature=("count",))
 
 
-def _departures_with_folder(trial: Trial[Any], case: Case) -> list[Failure]:
+def _mismatches_with_folder(trial: Trial[Any], case: Case) -> list[Failure]:
     with tempfile.TemporaryDirectory() as plain, tempfile.TemporaryDirectory() as own:
         # Each part has its own seed, so that one that loads starts from other weights.
         for seed, part in enumerate(filter(None, [case.earlier, case]), trial.torch_seed):
-            run_part = _departures_on_ranks if part.ranks else _departures_here
+            run_part = _mismatches_on_ranks if part.ranks else _mismatches_here
             if failures := run_part(trial, part, seed, Path(plain), Path(own)):
                 return failures if part is case else [_in_earlier(failures[0])]
     return []
@@ -235,17 +292,17 @@ def _departures_with_folder(trial: Trial[Any], case: Case) -> list[Failure]:
 
 def _in_earlier(failure: Failure) -> Failure:
     finding = failure.finding
-    finding.message, finding.whole = f"the program that saves {finding.message}", True
+    finding.message, finding.message_is_complete = f"the program that saves {finding.message}", True
     return failure
 
 
-def _departures_on_ranks(
+def _mismatches_on_ranks(
     trial: Trial[Any], case: Case, seed: int, plain_folder: Path, folder: Path
 ) -> list[Failure]:
     """Each rank must see what one plain process sees when it plays that rank."""
     wants = [_plain_run(trial, case, seed, rank, plain_folder) for rank in range(case.ranks)]
-    if unfit := next(filter(None, (_why_unfit(case, want) for want in wants)), None):
-        return [unfit]
+    if idle := next(filter(None, (_why_not_exercised(case, want) for want in wants)), None):
+        return [idle]
     assert trial.on_ranks is not None
     runs = trial.on_ranks(trial, case, seed, folder)
     cut_short = case.rules.may_raise or any(run.failure for run in runs)
@@ -258,7 +315,7 @@ def _departures_on_ranks(
 
 
 def _gravest(failures: dict[int, Failure], size: int) -> Failure:
-    """One rank's fault soon spoils the others, so the earliest wrong value or a death leads."""
+    """One rank's fault soon reaches the others, so the earliest wrong value or a death leads."""
 
     def gravity(failure: Failure) -> tuple[Any, ...]:
         is_wrong = failure.verdict == "wrong"

@@ -15,6 +15,7 @@ KNOWN_KEY = re.compile(r"(?P<law>[\w.]+)(\[(?P<op>[^\]]+)\])?(@(?P<lane>\w+))?")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Subject:
+    _kind: ClassVar[str]  # as a law's ``kind`` names it
     _promises: ClassVar[tuple[str, ...]] = ()  # what this kind may waive
     _callables: ClassVar[tuple[str, ...]] = ()  # the fields that must be functions
 
@@ -53,6 +54,14 @@ class Subject:
 
     def _reject(self, problem: str) -> NoReturn:
         raise UsageError(f"subject {self.name}: {problem}")
+
+    def _suits(self, packed: bool, on_ranks: bool) -> bool:
+        """Whether a law of this kind, with these options, can say anything of the subject."""
+        return True
+
+    def _takes(self, tensor: torch.Tensor) -> bool:
+        """Whether the subject accepts the tensor."""
+        return True
 
     def _try_out(self, device: torch.device) -> None:
         """Use the adapter once in the simplest way. An error here is the adapter's: exit 2."""

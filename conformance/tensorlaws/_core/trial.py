@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
+from hypothesis.strategies import SearchStrategy
 from torch import Tensor
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Comparison, Difference, Seen, read_plain, record
+from tensorlaws._core.drawing import examples_of
+from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Finding, is_own_code
 from tensorlaws._core.lane import Lane
 from tensorlaws._core.profile import Profile
@@ -21,8 +24,6 @@ from tensorlaws._core.subject import Subject
 
 S = TypeVar("S", bound=Subject)
 T = TypeVar("T")
-
-EXPLAINED = 10_000  # added to the complexity of a case whose fault a simpler one has too
 
 
 def op_matches(op: str | None, globs: Sequence[str]) -> bool:
@@ -52,7 +53,7 @@ class Failure:
 
     @property
     def deaths(self) -> int:
-        """How much it counts against a run's patience. A hang costs as much as a few deaths."""
+        """Its weight toward the restart limit. A hang costs as much as three deaths."""
         return self.died * (3 if self.hung else 1)
 
     @property
@@ -69,19 +70,9 @@ class Run:
     comparison: Comparison = field(default_factory=Comparison)
 
 
-@dataclass(frozen=True)
-class Location:
-    """Where in the subject's own code a case first goes wrong."""
-
-    cause: str | None = None
-    blame: str | None = None
-    complexity: int = 0  # grows with how much else ran
-    from_simpler: bool = False  # a simpler case fails too, and this is where that one does
-
-
 @dataclass(frozen=True, eq=False)
 class Trial(Generic[S]):
-    subject: S
+    adapter: S
     target: str  # loads the subject in another process
     side: type["Side[Any]"]
     lane: Lane
@@ -121,16 +112,11 @@ class Trial(Generic[S]):
             return list(items)
         return [items[i] for i in sorted(self.random(*salt).sample(range(len(items)), count))]
 
-    def drawn(self, draw: Callable[[Any], Case], examples: int, *salt: object) -> Iterator[Case]:
-        """Cases that ``draw(random)`` makes. If one fails, Hypothesis looks for a smaller one.
-
-        Hypothesis does not pick the cases: its draws vary with its release and with the constants
-        in the user's source, and a baseline needs the same cases each time.
-        """
-        choices = self.random("drawn", *salt)
-        for _ in range(examples * self.profile.effort):
-            case = draw(choices)
-            case.redraw = draw
+    def drawn(self, cases: SearchStrategy[Case], examples: int, *salt: object) -> Iterator[Case]:
+        """Cases from a strategy. Each remembers its origin, so that a failure can be shrunk."""
+        count = examples * self.profile.effort
+        for case, data in examples_of(cases, count, self.random("drawn", *salt)):
+            case.origin = cases, data
             yield case
 
 
@@ -152,6 +138,8 @@ class Side(Generic[S]):
     slow_imports: Sequence[str] = ()  # modules to import once for all of a run's workers
     rank_imports: Sequence[str] = ()  # and for all of its ranks
     may_draw = True  # False if no program of this kind draws random numbers
+    has_oracle = True  # False if plain torch has nothing to put in the subject's place
+    wraps_tensors = False
 
     def __init__(
         self,
@@ -162,7 +150,7 @@ class Side(Generic[S]):
         folder: Path | None = None,
     ) -> None:
         self.trial = trial
-        self.adapter = trial.subject
+        self.adapter = trial.adapter
         self.case = case
         self.is_plain = is_plain
         self.device = trial.lane.device
@@ -191,11 +179,11 @@ class Side(Generic[S]):
         """Whether an error that is raised in this file is blamed on it."""
         return is_own_code(file)
 
-    def as_typed(self, program: ast.Module) -> ast.Module:
+    def rewrite_for_script(self, program: ast.Module) -> ast.Module:
         """The program as messages and scripts should show it, such as in the subject's names."""
         return program
 
-    def as_told(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+    def rewrite_for_message(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         """What a message shows of those statements. Unlike a script, it need not run."""
         return statements
 
@@ -206,6 +194,16 @@ class Side(Generic[S]):
         of a result.
         """
         return {"is_plain": self.is_plain, "ranks": self.ranks}
+
+    @classmethod
+    def case_builder(cls, trial: Trial[S]) -> Any:
+        """What a law that lists its cases is given."""
+        return trial
+
+    @classmethod
+    def models(cls, trial: Trial[S]) -> SearchStrategy[Any]:
+        """What ``strategies.models()`` draws for this kind of subject."""
+        raise UsageError("models() is for laws on tensors and on offload engines")
 
     @classmethod
     def oracle_key(cls, trial: Trial[S], case: Case) -> object:
@@ -223,13 +221,6 @@ class Side(Generic[S]):
     ) -> Failure | None:
         """The failure as it stands after a second look: itself, another, or None for a pass."""
         return failure
-
-    @classmethod
-    def locate(
-        cls, trial: Trial[S], case: Case, failure: Failure, run: Callable[[Any], Run]
-    ) -> Location:
-        """The ``Location`` of a fault. ``run(side)`` runs the case again."""
-        return Location()
 
 
 Rerun = Callable[[Trial[Any], Case], list[Failure]]

@@ -64,7 +64,7 @@ def law_reference() -> str:
     ]
     for name, members in itertools.groupby(all_laws().values(), lambda law: family(law.id)):
         laws = list(members)
-        kinds = " and ".join(dict.fromkeys(f"`{law.kind.__name__}`" for law in laws))
+        kinds = " and ".join(dict.fromkeys(f"`{law.kind.title()}Subject`" for law in laws))
         rows = [
             (
                 f"`{law.id}`",

@@ -7,9 +7,8 @@ from typing import Any
 
 from tensorlaws import _targets
 from tensorlaws._core.lane import open_lane
-from tensorlaws._core.law import all_laws
 from tensorlaws._core.result import Result
-from tensorlaws._core.runner import SpoiltProcess
+from tensorlaws._core.runner import UnusableProcess
 from tensorlaws._core.trial import Failure, Trial
 from tensorlaws._run import known, process
 from tensorlaws._run.libraries import libraries_of
@@ -51,8 +50,9 @@ def describe(target: str, lane: str) -> Iterator[dict[str, Any]]:
     """The name, own target, libraries and applicable laws of each of the target's subjects."""
     open_lane(lane)
     for own_target, subject in _targets.load(target).items():
-        known.check_known(subject)
-        laws = [name for name, law in all_laws().items() if law.applies(subject, lane)]
+        every_law = _targets.laws_of(target)
+        known.check_known(subject, every_law)
+        laws = [name for name, law in every_law.items() if law.applies(subject, lane)]
         libraries = libraries_of(subject)
         yield {"name": subject.name, "target": own_target, "laws": laws, "libraries": libraries}
 
@@ -69,8 +69,8 @@ def run(job: Job, done: list[Result], fatal: dict[str, Failure]) -> Iterator[Any
         _trials.clear()
         _trials[job.trial] = open_trial(*job.trial)
     yield OPENED
-    law = all_laws()[job.law]
-    seconds = _trials[job.trial].profile.timeout * law.patience
+    law = _targets.laws_of(job.target)[job.law]
+    seconds = _trials[job.trial].profile.timeout * law.time_factor
     current = None
 
     def announce(step: str | None) -> Failure | None:
@@ -86,7 +86,7 @@ def run(job: Job, done: list[Result], fatal: dict[str, Failure]) -> Iterator[Any
         for result in results_of(law, trial, done, job.scripts):
             results.append(result)
             yield result
-    except SpoiltProcess as spoilt:
+    except UnusableProcess as spoilt:
         yield Spoilt(current, spoilt.failure)
     else:
-        yield known.admit_known(trial.subject, law.id, job.lane, results, whole=not job.ops)
+        yield known.admit_known(trial.adapter, law.id, job.lane, results, whole=not job.ops)

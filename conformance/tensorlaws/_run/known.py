@@ -1,9 +1,10 @@
 """The bugs that an adapter admits in ``known``."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tensorlaws._core.lane import LANES
-from tensorlaws._core.law import all_laws
+from tensorlaws._core.law import Law
 from tensorlaws._core.result import Result
 from tensorlaws._core.subject import KNOWN_KEY, Subject
 
@@ -37,12 +38,12 @@ def admit_known(
     return results
 
 
-def check_known(subject: Subject) -> None:
+def check_known(subject: Subject, laws: Mapping[str, Law]) -> None:
     for key in subject.known:
         entry = KNOWN_KEY.fullmatch(key)
         assert entry is not None
-        law = all_laws().get(entry["law"])
-        if law is None or not isinstance(subject, law.kind):
+        law = laws.get(entry["law"])
+        if law is None or law.kind != subject._kind:
             subject._reject(f"known names {entry['law']}, which is no law for this kind of subject")
         if entry["lane"] not in (None, *LANES):
             subject._reject(f"known names the lane {entry['lane']}: choose from {LANES}")

@@ -1,15 +1,17 @@
 """Laws as pytest items, for users' own test files."""
 
+import functools
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tensorlaws import _targets
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.lane import check_lane
-from tensorlaws._core.law import all_laws, matching
+from tensorlaws._core.law import laws_for, matching
 from tensorlaws._core.profile import PROFILES
 from tensorlaws._core.subject import Subject
 
@@ -30,7 +32,8 @@ def parametrize_with_laws(
         def test_laws(subject, law):
             law(subject)
 
-    Cases run in a worker process, which imports the test's module to find the subjects.
+    Cases run in a worker process, which imports the test's module to find the subjects,
+    and any laws of its own.
     With a ``baseline`` from ``--save-baseline``, only new faults and lost support fail a test.
     """
     chosen = [subjects] if isinstance(subjects, Subject) else list(subjects)
@@ -40,7 +43,6 @@ def parametrize_with_laws(
     if profile not in PROFILES:
         raise UsageError(f"unknown profile {profile!r}: choose from {', '.join(PROFILES)}")
     globs = [laws] if isinstance(laws, str) else list(laws)
-    law_ids = matching(globs)
     caller = sys._getframe(1).f_globals
     if "__file__" not in caller:
         raise UsageError("parametrize_with_laws must be called from a file")
@@ -57,21 +59,41 @@ def parametrize_with_laws(
     # A worker only looks for subjects, perhaps for the run that is to write the baseline.
     is_worker = process.door is not None
     earlier = None if baseline is None or is_worker else Baseline.read(Path(baseline))
-    parameters = []
-    for lane in lanes:
-        check_lane(lane)
-        for subject in chosen:
-            check_known(subject)
+
+    def parameters() -> list[Any]:
+        every_law = laws_for(caller)
+        found = []
+        for lane, subject in itertools.product(lanes, chosen):
+            check_lane(lane)
+            check_known(subject, every_law)
             target = f"{Path(caller['__file__']).resolve()}:{subject.name}"
             jobs = [
                 Job(target, subject.name, law_id, lane, profile, seed, timeout)
-                for law_id in law_ids
-                if all_laws()[law_id].applies(subject, lane)
+                for law_id in matching(globs, every_law)
+                if every_law[law_id].applies(subject, lane)
             ]
-            parameters += [
+            found += [
                 pytest.param(subject, item, id=f"{subject.name}-{lane}-{item.id}")
                 for item in items.items_for(jobs, globs, earlier)
             ]
-    if not parameters:
+        return found
+
+    if not parameters():
         raise UsageError("no law applies to these subjects on these lanes")
-    return pytest.mark.parametrize(("subject", "law"), parameters)
+    return pytest.mark.parametrize(("subject", "law"), _WhenCollected(parameters))
+
+
+class _WhenCollected(Collection[Any]):
+    """Parameters that are listed once the module is whole, so a law below the test counts too."""
+
+    def __init__(self, make: Callable[[], list[Any]]) -> None:
+        self._list = functools.cache(make)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._list())
+
+    def __len__(self) -> int:
+        return len(self._list())
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._list()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.law import matching
+from tensorlaws._core.law import all_laws, matching
 from tensorlaws._run.jobs import Job
 from tensorlaws._run.supervisor import supervisor
 
@@ -40,19 +40,23 @@ def plan(
     ops: Sequence[str] = (),
 ) -> Plan:
     """Jobs in an order that seldom changes the worker. Every target and lane is opened first."""
-    wanted = matching(patterns)
+    described = {
+        (lane, target): supervisor.describe(target, lane) for lane in lanes for target in targets
+    }
+    offered = (law for subjects in described.values() for each in subjects for law in each["laws"])
+    wanted = set(matching(patterns, [*all_laws(), *offered]))
     homes: dict[str, str] = {}
     libraries = {}
     batches = []
     for lane in lanes:
         for target in targets:
             batch = []
-            for subject in supervisor.describe(target, lane):
+            for subject in described[lane, target]:
                 name, own_target = subject["name"], subject["target"]
                 if homes.setdefault(name, own_target) != own_target:
                     raise UsageError(f"{homes[name]} and {own_target} have the same name")
                 libraries[name] = subject["libraries"]
-                laws = [law for law in wanted if law in subject["laws"]]
+                laws = [law for law in subject["laws"] if law in wanted]
                 batch += [
                     Job(own_target, name, law, lane, profile, seed, timeout, (*ops,))
                     for law in laws

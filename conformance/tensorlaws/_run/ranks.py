@@ -18,10 +18,10 @@ import torch.distributed as dist
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.findings import Crash, Unfit, summary
+from tensorlaws._core.findings import Crash, NotExercised, summary
 from tensorlaws._core.group import PLANNED_DEATH, join
 from tensorlaws._core.lane import open_lane
-from tensorlaws._core.runner import SpoiltProcess, execute
+from tensorlaws._core.runner import UnusableProcess, execute
 from tensorlaws._core.trial import Failure, Run, Trial
 from tensorlaws._run.pool import Died, Worker
 from tensorlaws._run.process import announce
@@ -37,7 +37,7 @@ _teams: dict[tuple[int, float], list[Worker]] = {}  # the least recently used co
 def run_on_ranks(trial: Trial[Any], case: Case, seed: int, folder: Path) -> list[Run]:
     """What each rank made of the case."""
     if trial.lane.name == "cuda" and (gpus := torch.cuda.device_count()) < case.ranks:
-        problem = Unfit(f"needs a GPU for each rank, and there are {gpus}")
+        problem = NotExercised(f"needs a GPU for each rank, and there are {gpus}")
         return [Run(failure=Failure(problem)) for _ in range(case.ranks)]
     trial.announce(None)  # each rank has a time limit of its own
     parting = case.rules.may_raise
@@ -149,5 +149,5 @@ def _play(
     announce(case.id, seconds)
     try:
         yield execute(trial.side(trial, case, False, rank, folder), seed)
-    except SpoiltProcess as spoilt:
+    except UnusableProcess as spoilt:
         yield Run(failure=spoilt.failure)

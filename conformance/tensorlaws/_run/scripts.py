@@ -11,10 +11,10 @@ from typing import Any
 
 from tensorlaws import _targets
 from tensorlaws._core.case import Case
-from tensorlaws._core.definitions import CannotStandAlone
 from tensorlaws._core.result import Result
-from tensorlaws._core.script import script_for
 from tensorlaws._core.trial import Failure, Trial
+from tensorlaws._explain.definitions import CannotStandAlone
+from tensorlaws._explain.script import script_for
 from tensorlaws._run.pool import Died, Worker
 from tensorlaws._run.process import announce
 from tensorlaws._run.trials import adapter_of

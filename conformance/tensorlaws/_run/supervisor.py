@@ -13,6 +13,7 @@ from tensorlaws._core.trial import Failure
 from tensorlaws._run import jobs
 from tensorlaws._run.jobs import Job
 from tensorlaws._run.pool import Died, SuiteError, Worker
+from tensorlaws._run.trials import SIDES
 
 MAX_DEATHS = 24  # in one law, whose other ops are then given up; a hang counts as three
 
@@ -32,7 +33,8 @@ class Supervisor:
         home = (os.path.realpath(place) if place.endswith(".py") else place, job.lane)
         if self._worker is None or self._worker.is_stopped or self._home != home:
             self.stop()
-            preload = () if job.ops else all_laws()[job.law].side.slow_imports
+            law = all_laws().get(job.law)  # a user's own law is known only to workers
+            preload = SIDES[law.kind].slow_imports if law and not job.ops else ()
             self._worker, self._home = Worker(job.target, preload), home
             self._jobs_of_worker = 0
         self._jobs_of_worker += 1

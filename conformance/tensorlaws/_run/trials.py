@@ -8,11 +8,20 @@ from tensorlaws import _targets
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import crash_from
 from tensorlaws._core.lane import open_lane
-from tensorlaws._core.law import all_laws
 from tensorlaws._core.profile import PROFILES
-from tensorlaws._core.trial import Trial
+from tensorlaws._core.trial import Side, Trial
+from tensorlaws._kinds.offload.side import Engine
+from tensorlaws._kinds.recorder.side import Recorders
+from tensorlaws._kinds.state.side import Holders
+from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._private.global_state import GlobalStateKept
 
+SIDES: dict[str, type[Side[Any]]] = {
+    "tensor": TensorSide,
+    "recorder": Recorders,
+    "state": Holders,
+    "offload": Engine,
+}
 # The arguments of open_trial. With the same ones, another process has the same trial.
 Settings = tuple[str, str, str, int, float | None]
 
@@ -31,9 +40,8 @@ def open_trial(
     except Exception as error:
         problem = crash_from(error, "its adapter").message
         raise UsageError(f"subject {subject.name} on {lane}: {problem}") from error
-    side = next(law.side for law in all_laws().values() if isinstance(subject, law.kind))
     chosen = replace(PROFILES[profile], timeout=timeout or PROFILES[profile].timeout)
-    return Trial(subject, target, side, opened, chosen, seed)
+    return Trial(subject, target, SIDES[subject._kind], opened, chosen, seed)
 
 
 def adapter_of(trial: Trial[Any]) -> ModuleType:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tensorlaws._bench.workload import Job, Step, Workload
 from tensorlaws._core.compare import TOLERANCES, Comparison, Seen, record, snapshot
-from tensorlaws._core.findings import Unfit
+from tensorlaws._core.findings import NotExercised
 from tensorlaws._core.lane import LANES
 from tensorlaws._kinds.tensor.subject import TensorSubject
 
@@ -61,7 +61,7 @@ class Operands:
 
     def _require_matrix(self) -> None:
         if self.values.ndim != 2:
-            raise Unfit("the subject holds no matrix")
+            raise NotExercised("the subject holds no matrix")
 
     def layer(self) -> Callable[[Any], Any]:
         if self.subject.module is None:
@@ -126,7 +126,7 @@ def _shape_and_dtype(
         is_larger = math.prod(shape) > math.prod(small)
         if is_larger and subject._takes(torch.ones(shape, dtype=dtype, device=device)):
             return shape, dtype
-    raise Unfit(f"no tensor larger than {small} was found that the subject accepts")
+    raise NotExercised(f"no tensor larger than {small} was found that the subject accepts")
 
 
 def _drawn(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -186,7 +186,7 @@ def _weight_gradient(operands: Operands) -> Step:
 
 def _require_gradients(operands: Operands) -> None:
     if not operands.values.is_floating_point():
-        raise Unfit(f"a tensor of {operands.values.dtype} has no gradient")
+        raise NotExercised(f"a tensor of {operands.values.dtype} has no gradient")
 
 
 def _move(operands: Operands) -> Step:

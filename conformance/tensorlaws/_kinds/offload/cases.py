@@ -9,26 +9,14 @@ from typing import Any, TypeVar
 
 from tensorlaws._core.case import Case, Program, Rules
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._core.law import law
 from tensorlaws._kinds.offload.basics import BASICS
 from tensorlaws._kinds.offload.catalog import Expression
 from tensorlaws._kinds.offload.models import BUDGET, ROOMY
-from tensorlaws._kinds.offload.side import Engine, EngineTrial
-from tensorlaws._kinds.offload.subject import OffloadSubject
+from tensorlaws._kinds.offload.side import EngineTrial
 from tensorlaws._kinds.offload.survey import features_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 _USUAL = Rules()
-
-
-def offload_law(name: str, **options: Any) -> Callable[[F], F]:
-    options = {"lanes": WITH_DATA, "when": lambda subject: subject._runs_alone, **options}
-    return law(f"offload.{name}", kind=OffloadSubject, side=Engine, **options)
-
-
-def rank_law(name: str, **options: Any) -> Callable[[F], F]:
-    options = {"lanes": ("cpu", "cuda"), "when": lambda subject: bool(subject._several), **options}
-    return law(f"ranks.{name}", kind=OffloadSubject, side=Engine, **options)
 
 
 @dataclass(frozen=True)
@@ -117,4 +105,4 @@ def under_budgets(trial: EngineTrial, scenarios: Iterable[Scenario]) -> Iterator
 
 def on_each_size(trial: EngineTrial, scenarios: Sequence[Scenario]) -> Iterator[Case]:
     """One verdict for each scenario and world size, under an op such as ``tied/2``."""
-    return (each.case(size) for size in trial.subject._several for each in scenarios)
+    return (each.case(size) for size in trial.adapter._several for each in scenarios)

@@ -7,8 +7,8 @@ import torch
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from tensorlaws._core.case import NAMES, Fragment
-from tensorlaws._core.listing import Renamer
+from tensorlaws._core.case import NAMES, Evaluated, Fragment
+from tensorlaws._core.syntax import Renamer
 from tensorlaws._kinds.offload import helpers, models, optimizers
 
 
@@ -40,6 +40,12 @@ class Expression(WithModels):
     @property
     def parameters(self) -> tuple[str, ...]:
         return self.variables
+
+
+class Managed(Evaluated):
+    """A model that reaches a law once the engine has it."""
+
+    names = WithModels.names
 
 
 class Statement(Expression):

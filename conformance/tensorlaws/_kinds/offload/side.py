@@ -9,14 +9,23 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from hypothesis import strategies as st
 from torch import Tensor, nn
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Seen
-from tensorlaws._core.findings import Refused, Unfit, Wrong, is_race, raised_on_purpose, summary
+from tensorlaws._core.findings import (
+    NotExercised,
+    Refused,
+    Wrong,
+    is_race,
+    raised_on_purpose,
+    summary,
+)
 from tensorlaws._core.group import PLANNED_DEATH
-from tensorlaws._core.trial import Failure, Location, Rerun, Side, Source, Trial
+from tensorlaws._core.trial import Failure, Rerun, Side, Source, Trial
 from tensorlaws._kinds.offload import checkpoints
+from tensorlaws._kinds.offload.catalog import SMOOTH, Managed
 from tensorlaws._kinds.offload.delays import delay_each_pass
 from tensorlaws._kinds.offload.helpers import loss, values
 from tensorlaws._kinds.offload.memory import budget_check
@@ -154,7 +163,9 @@ class Engine(Side[OffloadSubject]):
         except kind as error:
             if not raised_on_purpose(error):
                 raise
-            raise Refused(f"the engine raised {summary(error)}", whole=True) from error
+            raise Refused(
+                f"the engine raised {summary(error)}", message_is_complete=True
+            ) from error
 
     def runs_out_of_memory(self, model: nn.Module, after: int, work: Callable[[], Any]) -> bool:
         """Whether an allocation failed in ``work()``. The error is caught, unless the engine does.
@@ -201,7 +212,9 @@ class Engine(Side[OffloadSubject]):
     def context(self) -> Iterator[None]:
         yield
         if self._host_led and not any(self._host_led):
-            raise Unfit("the host always waited for the device, so nothing raced", whole=True)
+            raise NotExercised(
+                "the host always waited for the device, so nothing raced", message_is_complete=True
+            )
 
     def read(self, tensor: Tensor) -> Seen:
         """Devices are not compared, since an engine keeps its weights where it likes."""
@@ -229,6 +242,13 @@ class Engine(Side[OffloadSubject]):
         return {**super().script_names(), **names, "generator": generator, "values": values}
 
     @classmethod
+    def models(cls, trial: EngineTrial) -> st.SearchStrategy[Managed]:
+        def model(layers: list[str]) -> Managed:
+            return Managed(f"subject.manage(Net({', '.join(layers)}))", ("subject",))
+
+        return st.lists(st.sampled_from(list(SMOOTH.values())), max_size=3).map(model)
+
+    @classmethod
     def oracle_key(cls, trial: EngineTrial, case: Case) -> object:
         return case.program, case.inputs  # plain torch has no budget
 
@@ -236,23 +256,24 @@ class Engine(Side[OffloadSubject]):
     def overrule(
         cls, trial: EngineTrial, case: Case, failure: Failure, rerun: Rerun
     ) -> Failure | None:
-        def fails(other: Case, subject: OffloadSubject = trial.subject) -> bool:
-            return any(found.is_fault for found in rerun(replace(trial, subject=subject), other))
+        def fails(other: Case, subject: OffloadSubject = trial.adapter) -> bool:
+            return any(found.is_fault for found in rerun(replace(trial, adapter=subject), other))
 
         alone = case.earlier and 1 in (case.ranks, case.earlier.ranks)
-        if alone and 1 not in trial.subject.ranks and fails(Case(program=_starts, ranks=1)):
-            return Failure(Unfit("the subject does not run on one rank", whole=True))
-        if case.redraw and failure.difference and failure.difference.aspect == "values":
+        if alone and 1 not in trial.adapter.ranks and fails(Case(program=_starts, ranks=1)):
+            return Failure(
+                NotExercised("the subject does not run on one rank", message_is_complete=True)
+            )
+        if case.origin and failure.difference and failure.difference.aspect == "values":
             # A few drawn models are so ill-conditioned that plain torch is no oracle for them.
             lenient = replace(case, setting={**case.setting, "tolerance": 1e-3})
             if not fails(lenient) and fails(replace(case, ranks=0), _ROUNDS_INPUTS):
-                return Failure(Unfit("rounding alone moves the plain results as far", whole=True))
+                return Failure(
+                    NotExercised(
+                        "rounding alone moves the plain results as far", message_is_complete=True
+                    )
+                )
         return failure
-
-    @classmethod
-    def locate(cls, trial: EngineTrial, case: Case, failure: Failure, run: Any) -> Location:
-        no_data = failure.difference and failure.difference.aspect == "is_meta"
-        return Location("a meta tensor in place of data" if no_data else None)
 
 
 def _starts(subject: Engine) -> object:

@@ -23,6 +23,7 @@ class OffloadSubject(Subject):
     The module comes on the CPU. docs/offload-subjects.md explains the other options.
     """
 
+    _kind = "offload"
     _promises = (
         "training",
         "access",
@@ -60,9 +61,8 @@ class OffloadSubject(Subject):
                 f"such as [1, 2], not be {self.ranks!r}"
             )
 
-    @property
-    def _runs_alone(self) -> bool:
-        return not self.ranks or 1 in self.ranks
+    def _suits(self, packed: bool, on_ranks: bool) -> bool:
+        return bool(self._several) if on_ranks else not self.ranks or 1 in self.ranks
 
     @property
     def _several(self) -> list[int]:

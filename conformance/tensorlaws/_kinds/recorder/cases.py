@@ -6,25 +6,22 @@ once the one has recorded the other.
 
 import collections
 import functools
-import random
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hypothesis import strategies as st
 from torch import Tensor
 
 from tensorlaws._core.case import NAMES, Case, Fragment, Rules
 from tensorlaws._core.checking import Expression
 from tensorlaws._core.compare import Same, step_to
-from tensorlaws._core.law import law as any_law
 from tensorlaws._kinds.recorder import containers
 from tensorlaws._kinds.recorder.inputs import X
-from tensorlaws._kinds.recorder.side import Recorders, RecorderTrial, parts_of
-from tensorlaws._kinds.recorder.subject import RecorderSubject
+from tensorlaws._kinds.recorder.side import RecorderTrial, parts_of
 
-law = functools.partial(any_law, kind=RecorderSubject, side=Recorders)
 Checks = Iterator[Same]
 
 KEEPS = ("all", "integers", "none")  # whose values a recorder keeps
@@ -100,13 +97,10 @@ class Builder:
         return (self.one(op, source, keep, **others) for source in sources for keep in keeps)
 
     def drawn(
-        self,
-        op: str,
-        draw: Callable[[random.Random], str],
-        count: int,
-        keeps: Sequence[str] = KEEPS,
+        self, op: str, sources: st.SearchStrategy[str], count: int, keeps: Sequence[str] = KEEPS
     ) -> Iterator[Case]:
-        return self.trial.drawn(lambda r: self.one(op, draw(r), r.choice(keeps)), count, op)
+        cases = st.builds(functools.partial(self.one, op), sources, st.sampled_from(keeps))
+        return self.trial.drawn(cases, count, op) if self.trial.wants(op) else iter(())
 
 
 def round_trip(put: Any, build: Any) -> Checks:

@@ -1,6 +1,8 @@
 """The inputs that recorders are tried on, as source: any set-up lines, and then an expression."""
 
-import random
+from typing import Any
+
+from hypothesis import strategies as st
 
 from tensorlaws._core.checking import ON_DEVICE
 
@@ -75,40 +77,52 @@ OTHER_LAYOUTS = {
 }
 
 
-def any_layout(chance: random.Random) -> str:
-    """A view whose dimensions may be in any order, have gaps, be expanded or overlap."""
-    shape = [chance.choice([2, 3, 1, 4, 2, 3, 0]) for _ in range(chance.randrange(5))]
+_SIZES = st.sampled_from([2, 3, 1, 4, 2, 3, 0])
+_CASTS = st.sampled_from(["", ".float()", ".bfloat16()", ".char()", ".remainder(3).bool()"])
+
+
+@st.composite
+def _strided_views(draw: st.DrawFn) -> str:
+    shape = draw(st.lists(_SIZES, max_size=4))
     strides, dense = [0] * len(shape), 1
-    for dim in chance.sample(range(len(shape)), len(shape)):
-        strides[dim] = chance.choice([dense, dense, dense, 2 * dense, dense + 1, 0, 1])
+    for dim in draw(st.permutations(range(len(shape))[::-1])):
+        strides[dim] = [dense, dense, dense, 2 * dense, dense + 1, 0, 1][draw(st.integers(0, 6))]
         dense = max(dense, strides[dim] * shape[dim])
-    offset = chance.choice([0, 0, 1, 5])
+    offset = draw(st.sampled_from([0, 0, 1, 5]))
     size = offset + 1 + sum(n * stride for n, stride in zip(shape, strides, strict=True))
-    cast = chance.choice(["", ".float()", ".bfloat16()", ".char()", ".remainder(3).bool()"])
-    return f"torch.arange({size}, {ON_DEVICE}){cast}.as_strided({shape}, {strides}, {offset})"
+    base = f"torch.arange({size}, {ON_DEVICE}){draw(_CASTS)}"
+    return f"{base}.as_strided({shape}, {strides}, {offset})"
 
 
-def any_sharing(chance: random.Random) -> str:
-    """A few views of two tensors."""
-    parts = (
-        "xy",
-        ["[:", "[1:", "[::2", "[3", "[1:2", "[:1"],
-        [", :]", ", 2:]", ", 1::2]", ", 0]", ", None]"],
-        ["", ".flatten()", ".transpose(0, -1)", ".clone()", ".unsqueeze(-1).view(torch.int32)"],
-    )
-    views = ["".join(map(chance.choice, parts)) for _ in range(chance.randint(2, 4))]
-    return f"x = torch.arange(24, {ON_DEVICE}).view(4, 6)\ny = x + 100\n[{', '.join(views)}]"
+# A view whose dimensions may be in any order, have gaps, be expanded or overlap.
+any_layout = _strided_views()
+
+_PARTS_OF_A_VIEW: list[Any] = [
+    ["x", "y"],
+    ["[:", "[1:", "[::2", "[3", "[1:2", "[:1"],
+    [", :]", ", 2:]", ", 1::2]", ", 0]", ", None]"],
+    ["", ".flatten()", ".transpose(0, -1)", ".clone()", ".unsqueeze(-1).view(torch.int32)"],
+]
+_TWO_TENSORS = f"x = torch.arange(24, {ON_DEVICE}).view(4, 6)\ny = x + 100"
+# A few views of two tensors.
+any_sharing = st.lists(
+    st.tuples(*map(st.sampled_from, _PARTS_OF_A_VIEW)).map("".join), min_size=2, max_size=4
+).map(lambda views: f"{_TWO_TENSORS}\n[{', '.join(views)}]")
+
+_LEAVES = st.sampled_from(["x", "x + 1", "1", "None", "'ab'", "()"])
+_PAIRS = st.sampled_from(
+    [
+        *("[{}, {}]", "({}, {})", "{{'b': {}, 'a': {}}}", "deque([{}, {}])"),
+        *(f"{name}({{}}, {{}})" for name in ("NamedPair", "DataPair", "FrozenPair")),
+        *("OrderedDict(b={}, a={})", "ModelOutput({}, {})"),
+    ]
+)
 
 
-def any_containers(chance: random.Random) -> str:
-    """Containers of all kinds inside each other."""
-    forms = ["[{}, {}]", "({}, {})", "{{'b': {}, 'a': {}}}", "deque([{}, {}])"]
-    forms += [f"{name}({{}}, {{}})" for name in ("NamedPair", "DataPair", "FrozenPair")]
-    forms += ["OrderedDict(b={}, a={})", "ModelOutput({}, {})"]
+def _trees(depth: int) -> st.SearchStrategy[str]:
+    parts = _LEAVES | _trees(depth - 1) if depth else _LEAVES
+    return st.builds(lambda form, *pair: form.format(*pair), _PAIRS, parts, parts)
 
-    def tree(depth: int) -> str:
-        if chance.randrange(4) <= depth:
-            return chance.choice(["x", "x + 1", "1", "None", "'ab'", "()"])
-        return chance.choice(forms).format(tree(depth + 1), tree(depth + 1))
 
-    return f"x = {X}\n{tree(-1)}"
+# Containers of all kinds inside each other.
+any_containers = _trees(3).map(lambda tree: f"x = {X}\n{tree}")

@@ -12,8 +12,9 @@ from tensorlaws._core.checking import ON_DEVICE, Statements
 from tensorlaws._core.compare import Same
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._kinds.recorder import inputs as given
-from tensorlaws._kinds.recorder.cases import EVERYTHING, Builder, Checks, Inputs, law
+from tensorlaws._kinds.recorder.cases import EVERYTHING, Builder, Checks, Inputs
 from tensorlaws._kinds.recorder.side import RecorderTrial
+from tensorlaws._laws import law
 
 MEDIUM = f"torch.zeros(100_000, {ON_DEVICE})"
 _CHANGEABLE = {
@@ -33,7 +34,7 @@ def _owners(trial: RecorderTrial) -> Iterator[Case]:
     yield from holding_inputs(trial).each("graph", [f"{MEDIUM}.requires_grad_().exp()"])
 
 
-@law("recorder.releases_inputs", _owners, lanes=WITH_DATA)
+@law("recorder.releases_inputs", _owners, lanes=WITH_DATA, kind="recorder")
 def releases_inputs(put: Any, tensors: Any) -> Checks:
     """A recording keeps neither the caller's tensors nor their autograd graph alive."""
     _recorder, inputs = put()
@@ -65,7 +66,7 @@ def _later_changes(trial: RecorderTrial) -> Iterator[Case]:
     return _changes(Builder(trial, EVERYTHING, holding_inputs(trial).cause))
 
 
-@law("recorder.snapshot", _later_changes, lanes=WITH_DATA)
+@law("recorder.snapshot", _later_changes, lanes=WITH_DATA, kind="recorder")
 def snapshot(put: Any, make: Any, build: Any, change: Any) -> Checks:
     """What the caller does to the inputs after `put` does not change the recording."""
     undisturbed = make()
@@ -76,7 +77,7 @@ def snapshot(put: Any, make: Any, build: Any, change: Any) -> Checks:
     yield Same(recorder.get(), undisturbed.get())
 
 
-@law("recorder.independent_replays", lanes=WITH_DATA)
+@law("recorder.independent_replays", lanes=WITH_DATA, kind="recorder")
 def independent_replays(trial: RecorderTrial) -> Iterator[Case]:
     """Each `get` shares no memory, container or gradient with the caller or with another `get`."""
     cases = Builder(
@@ -115,7 +116,7 @@ def _varied(trial: RecorderTrial) -> Iterator[Case]:
         yield from cases.each("containers", sources, ["none"])
 
 
-@law("recorder.inputs_untouched", _varied)
+@law("recorder.inputs_untouched", _varied, kind="recorder")
 def inputs_untouched(put: Any, build: Any) -> Checks:
     """Recording and replaying leave the caller's inputs as they were."""
     recorder, inputs = put()

@@ -15,10 +15,11 @@ from tensorlaws._core.compare import Same
 from tensorlaws._core.findings import Wrong
 from tensorlaws._core.lane import ACCELERATORS, WITH_DATA
 from tensorlaws._kinds.recorder import inputs as given
-from tensorlaws._kinds.recorder.cases import EVERYTHING, Builder, Checks, law
+from tensorlaws._kinds.recorder.cases import EVERYTHING, Builder, Checks
 from tensorlaws._kinds.recorder.isolation import MEDIUM, holding_inputs
 from tensorlaws._kinds.recorder.replays import giving_ones
 from tensorlaws._kinds.recorder.side import Recorders, RecorderTrial
+from tensorlaws._laws import law
 from tensorlaws._private.watching import ReadsOf
 
 SLACK = 4096  # bytes, for alignment and bookkeeping
@@ -73,7 +74,7 @@ def _spans(trial: RecorderTrial) -> Iterator[Case]:
         yield _excess(trial).one(op, source, "all", span=span)
 
 
-@law("recorder.keeps_span", _spans, lanes=WITH_DATA)
+@law("recorder.keeps_span", _spans, lanes=WITH_DATA, kind="recorder")
 def keeps_span(make: Any, build: Any, span: int) -> None:
     """A recording holds at most the bytes that the views span, before and after a replay."""
     recorder = make()
@@ -96,7 +97,7 @@ def _without_values(trial: RecorderTrial) -> Iterator[Case]:
     yield replace(mixed, simpler=lambda: [cases.one(None, MEDIUM, "integers", not_kept=whole)])
 
 
-@law("recorder.copies_nothing", _without_values, lanes=WITH_DATA)
+@law("recorder.copies_nothing", _without_values, lanes=WITH_DATA, kind="recorder")
 def copies_nothing(make: Any, build: Any, not_kept: Any) -> Checks:
     """Recording a tensor without its values neither copies nor holds any data."""
     recorder = make()
@@ -112,7 +113,7 @@ def _one_tensor(trial: RecorderTrial) -> Iterator[Case]:
     return _excess(trial).each(None, [f"{MEDIUM}.long()", MEDIUM])
 
 
-@law("recorder.releases_recording", _one_tensor, lanes=WITH_DATA)
+@law("recorder.releases_recording", _one_tensor, lanes=WITH_DATA, kind="recorder")
 def releases_recording(make: Any, build: Any) -> None:
     """`clear`, or another `put`, releases the memory of the earlier recording."""
     recorder = make()
@@ -128,7 +129,7 @@ def releases_recording(make: Any, build: Any) -> None:
     at_most(SLACK, held_bytes(recorder) - empty)
 
 
-@law("recorder.host_memory", _one_tensor, lanes=ACCELERATORS)
+@law("recorder.host_memory", _one_tensor, lanes=ACCELERATORS, kind="recorder")
 def host_memory(subject: Recorders, put: Any) -> None:
     """A recording takes no memory on the device."""
     in_use = subject.allocated()
@@ -150,7 +151,7 @@ def _formats(trial: RecorderTrial) -> Iterator[Case]:
         yield from cases.each(None, [source], right=Expression(f"torch.{name}"))
 
 
-@law("recorder.memory_format", _formats)
+@law("recorder.memory_format", _formats, kind="recorder")
 def memory_format(subject: Recorders, make: Any, build: Any, right: Any) -> None:
     """If a recorder notes a tensor's memory format, it notes the true one."""
     recorder = make()
@@ -180,7 +181,7 @@ def _shortages(cases: Builder) -> Iterator[Case]:
             yield from cases.each(None, sources, ["all", "none"], shortage=shortage)
 
 
-@law("recorder.failed_get", lanes=WITH_DATA)
+@law("recorder.failed_get", lanes=WITH_DATA, kind="recorder")
 def failed_get(trial: RecorderTrial) -> Iterator[Case]:
     """A `get` that runs out of memory raises the error, and the next one is right."""
     return _shortages(Builder(trial, EVERYTHING, "get mishandles running out of memory", _get))
@@ -198,7 +199,7 @@ def _get(subject: Recorders, put: Any, shortage: Any) -> Checks:
     yield Same(replay, want)
 
 
-@law("recorder.failed_put", lanes=WITH_DATA)
+@law("recorder.failed_put", lanes=WITH_DATA, kind="recorder")
 def failed_put(trial: RecorderTrial) -> Iterator[Case]:
     """A `put` that runs out of memory raises the error, and keeps the earlier recording."""
     return _shortages(Builder(trial, EVERYTHING, "put mishandles running out of memory", _put))

@@ -14,15 +14,16 @@ from tensorlaws._core.compare import Same
 from tensorlaws._core.findings import Wrong
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._kinds.recorder import inputs as given
-from tensorlaws._kinds.recorder.cases import FORM, VALUES, Builder, Checks, law, round_trip
+from tensorlaws._kinds.recorder.cases import FORM, VALUES, Builder, Checks, round_trip
 from tensorlaws._kinds.recorder.inputs import BITS, FRACTIONS, SHARING, VIEWS, WHOLE_NUMBERS, X
 from tensorlaws._kinds.recorder.isolation import outlives_a_replay, snapshot
 from tensorlaws._kinds.recorder.side import Recorders, RecorderTrial
+from tensorlaws._laws import law
 
 Cases = Iterator[Case]
 
 
-@law("recorder.values", lanes=WITH_DATA)
+@law("recorder.values", lanes=WITH_DATA, kind="recorder")
 def values(trial: RecorderTrial) -> Cases:
     """Values that are kept come back bit for bit, from any layout; bool counts as an integer."""
     cases, special = Builder(trial, program=round_trip), given.SPECIAL_VALUES
@@ -46,7 +47,7 @@ def _not_kept(trial: RecorderTrial) -> Cases:
     yield from cases.drawn("layouts", given.any_layout, 25, ["none"])
 
 
-@law("recorder.placeholders", _not_kept, lanes=WITH_DATA)
+@law("recorder.placeholders", _not_kept, lanes=WITH_DATA, kind="recorder")
 def placeholders(put: Any, tensors: Any) -> Checks:
     """Values that are not kept come back as ones."""
     recorder, inputs = put()
@@ -54,7 +55,7 @@ def placeholders(put: Any, tensors: Any) -> Checks:
     yield Same(tensors(replay), [torch.ones(t.shape).to(t.dtype) for t in tensors(inputs)])
 
 
-@law("recorder.strides", promise="strides")
+@law("recorder.strides", promise="strides", kind="recorder")
 def strides(trial: RecorderTrial) -> Cases:
     """Each tensor comes back with its exact strides and storage offset, kept or not."""
     cases = Builder(trial, replace(FORM, strides=True), program=round_trip)
@@ -63,7 +64,7 @@ def strides(trial: RecorderTrial) -> Cases:
     yield from cases.drawn("not_kept", given.any_layout, 100, ["none"])
 
 
-@law("recorder.flags")
+@law("recorder.flags", kind="recorder")
 def flags(trial: RecorderTrial) -> Cases:
     """Shape, dtype, device, requires_grad and the conj and neg bits survive, in any grad mode."""
     cases = Builder(trial, replace(FORM, flags=True), program=round_trip)
@@ -94,7 +95,7 @@ def _shared(trial: RecorderTrial) -> Cases:
     yield from cases.drawn("drawn", given.any_sharing, 100)
 
 
-@law("recorder.aliasing", _shared, promise="aliasing")
+@law("recorder.aliasing", _shared, promise="aliasing", kind="recorder")
 def aliasing(put: Any, tensors: Any) -> Checks:
     """Tensors come back sharing a storage exactly when they shared one."""
     recorder, inputs = put()
@@ -113,7 +114,7 @@ def _repeated(trial: RecorderTrial) -> Cases:
     return Builder(trial, cause=_SHARING_IS_LOST, lists_tensors=True).each(None, sources)
 
 
-@law("recorder.identity", _repeated, promise="aliasing")
+@law("recorder.identity", _repeated, promise="aliasing", kind="recorder")
 def identity(put: Any, tensors: Any) -> Checks:
     """A tensor that is passed twice comes back as one object, since models test `query is key`."""
     recorder, _ = put()
@@ -131,7 +132,7 @@ def _containers(trial: RecorderTrial) -> Cases:
     yield from cases.drawn("drawn", given.any_containers, 80, ["all"])
 
 
-@law("recorder.containers", _containers)
+@law("recorder.containers", _containers, kind="recorder")
 def containers(put: Any, build: Any, tensors: Any) -> Checks:
     """Containers come back with their type, order and plain values, and their tensors recorded."""
     recorder, inputs = put()
@@ -149,7 +150,7 @@ def are_new(replayed: list[torch.Tensor], given: list[torch.Tensor]) -> None:
         raise Wrong("found the caller's own tensor; it should be rebuilt", _BY_REFERENCE)
 
 
-@law("recorder.objects", lanes=WITH_DATA)
+@law("recorder.objects", lanes=WITH_DATA, kind="recorder")
 def objects(trial: RecorderTrial) -> Cases:
     """A cache comes back as it was at `put`, even if it was empty and the call then filled it."""
     cases = Builder(trial, cause=_BY_REFERENCE, lists_tensors=True)
@@ -187,7 +188,7 @@ def _other_layouts(trial: RecorderTrial) -> Cases:
             )
 
 
-@law("recorder.sparse_and_nested", _other_layouts, lanes=("cpu", "cuda"))
+@law("recorder.sparse_and_nested", _other_layouts, lanes=("cpu", "cuda"), kind="recorder")
 def sparse_and_nested(subject: Recorders, make: Any, build: Any) -> Checks:
     """A sparse or nested tensor comes back in the same layout, or is refused clearly."""
     recorder = make()
@@ -204,7 +205,7 @@ def dense_rows(tensor: torch.Tensor) -> list[torch.Tensor]:
     return list((tensor if tensor.is_nested else tensor.to_dense()).unbind())
 
 
-@law("recorder.deep_nesting", lanes=("cpu",))
+@law("recorder.deep_nesting", lanes=("cpu",), kind="recorder")
 def deep_nesting(trial: RecorderTrial) -> Cases:
     """What holds itself or is nested very deep is rebuilt or refused clearly, without delay."""
     cases = Builder(trial, cause="deep nesting is rebuilt wrongly", program=_cycle)

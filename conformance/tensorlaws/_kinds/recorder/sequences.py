@@ -1,14 +1,16 @@
 """The law on the order of calls to a recorder."""
 
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hypothesis import strategies as st
+
 from tensorlaws._core.case import NAMES, Case, Fragment
 from tensorlaws._core.compare import Same
-from tensorlaws._kinds.recorder.cases import VALUES, law, making, simplest
+from tensorlaws._kinds.recorder.cases import VALUES, making, simplest
 from tensorlaws._kinds.recorder.inputs import GRID, X
 from tensorlaws._kinds.recorder.side import RecorderTrial
+from tensorlaws._laws import law
 
 Call = tuple[str, str, str]  # the recorder's variable, the method, and the source of its argument
 _INPUTS = (X, f"{{'a': {GRID}}}", "None", "()", "0")  # those that are falsy must count as data too
@@ -39,7 +41,7 @@ class Calls(Fragment):
         return "\n".join(lines)
 
 
-@law("recorder.put_get_clear", lanes=("cpu",))
+@law("recorder.put_get_clear", lanes=("cpu",), kind="recorder")
 def put_get_clear(trial: RecorderTrial) -> Iterator[Case]:
     """`get` gives the last `put` until `clear`, then raises RuntimeError, and `has_data` agrees."""
 
@@ -51,13 +53,12 @@ def put_get_clear(trial: RecorderTrial) -> Iterator[Case]:
             {}, (), op, program, rules=VALUES, cause=cause, simpler=lambda: [simplest(trial)]
         )
 
-    def draw(chance: random.Random) -> Case:
-        kinds = [[("get", ""), ("clear", "")], [("put", source) for source in _INPUTS]]
-        picked = [chance.choice(chance.choice(kinds)) for _ in range(chance.randint(1, 12))]
-        return case("drawn", *((chance.choice("ab"), *call) for call in picked))
+    puts = st.sampled_from([("put", source) for source in _INPUTS])
+    calls = st.tuples(st.sampled_from("ab"), st.sampled_from([("get", ""), ("clear", "")]) | puts)
+    sequences = st.lists(calls.map(lambda pair: (pair[0], *pair[1])), min_size=1, max_size=12)
 
     get, clear = ("a", "get", ""), ("a", "clear", "")
     yield case("once", get)
     for source in _INPUTS:
         yield case("once", ("a", "put", source), get, get, clear, get)
-    yield from trial.drawn(draw, 50)
+    yield from trial.drawn(sequences.map(lambda drawn: case("drawn", *drawn)), 60)

@@ -15,20 +15,12 @@ from tensorlaws._core import findings
 from tensorlaws._core.case import Case
 from tensorlaws._core.checking import Checking
 from tensorlaws._core.compare import Attribute, Container, Same, Seen, snapshot
-from tensorlaws._core.trial import Failure, Location, Rerun, Trial
+from tensorlaws._core.trial import Failure, Rerun, Trial
 from tensorlaws._kinds.recorder.containers import Box, Cache, Layer
 from tensorlaws._kinds.recorder.subject import RecorderSubject
 
 RecorderTrial = Trial[RecorderSubject]
 _PREPARATIONS = ("want =", "others =", "undisturbed", "empty =", "settings =", "storages =")
-
-# What one mistake loses together has one cause.
-_ASPECTS_BY_CAUSE = {
-    "strides or offset": ("stride()", "storage_offset()"),
-    "conj or neg bit": ("is_conj()", "is_neg()"),
-    "values": ("values", "signs"),
-    "containers": ("type", "keys", "length", "order", "value", "maxlen", "default_factory"),
-}
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
@@ -93,7 +85,7 @@ class Recorders(Checking[RecorderSubject]):
         items = {key: self.record(part) for key, part in parts.items()}
         return Container(type(value).__name__, items, facts)
 
-    def as_told(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+    def rewrite_for_message(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         """Without the lines that only prepare the right answer, and the options that are off."""
         for node in ast.walk(ast.Module(statements, [])):
             if isinstance(node, ast.Call):
@@ -112,16 +104,8 @@ class Recorders(Checking[RecorderSubject]):
         building = dataclasses.replace(case, program=_builds)
         if failure.error and "build" in case.inputs and (unbuilt := rerun(trial, building)):
             problem = f"building the inputs {unbuilt[0].finding.message}"
-            return Failure(findings.Unfit(problem, whole=True))
+            return Failure(findings.NotExercised(problem, message_is_complete=True))
         return failure
-
-    @classmethod
-    def locate(cls, trial: RecorderTrial, case: Case, failure: Failure, run: Any) -> Location:
-        if case.cause or failure.difference is None:
-            return Location()
-        aspect = failure.difference.aspect
-        cause = next((c for c, aspects in _ASPECTS_BY_CAUSE.items() if aspect in aspects), aspect)
-        return Location(f"a replay has wrong {cause}")
 
 
 def _builds(build: Any) -> None:

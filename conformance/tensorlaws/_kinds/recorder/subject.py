@@ -17,6 +17,7 @@ class RecorderSubject(Subject):
     ``make(keep_int_input_tensors=, keep_all_input_tensors=)`` builds an empty one.
     """
 
+    _kind = "recorder"
     _promises = ("strides", "aliasing")
     _callables = ("make",)
 

@@ -4,21 +4,18 @@ import ast
 import contextlib
 import functools
 import itertools
-import random
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hypothesis import strategies as st
+
 from tensorlaws._core.case import NAMES, Case, Fragment, Rules
 from tensorlaws._core.checking import Expression
-from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._core.law import law as any_law
 from tensorlaws._kinds.state import calls, tensors
-from tensorlaws._kinds.state.side import Holders, StateTrial
-from tensorlaws._kinds.state.subject import StateSubject
+from tensorlaws._kinds.state.side import StateTrial
 
-law = functools.partial(any_law, kind=StateSubject, side=Holders, lanes=WITH_DATA)
 Check = tuple[Callable[..., Any] | None, dict[str, Any]]  # a program, and inputs of its own
 
 HOST, DEVICE, META = "torch.device('cpu')", "subject.device", "torch.device('meta')"
@@ -103,10 +100,10 @@ class Builder:
     """Builds the cases of one trial."""
 
     def __init__(self, trial: StateTrial) -> None:
-        self.trial, self.adapter = trial, trial.subject
-        self.states = list(trial.subject._states)
-        self.live = [name for name in self.states if name != trial.subject.free]
-        self.idle = [name for name in self.live if name != trial.subject.compute]
+        self.trial, self.adapter = trial, trial.adapter
+        self.states = list(trial.adapter._states)
+        self.live = [name for name in self.states if name != trial.adapter.free]
+        self.idle = [name for name in self.live if name != trial.adapter.compute]
         self.elsewhere = META if trial.lane.name == "cpu" else HOST  # a bare CPU has only meta
 
     def scenes(self, states: Iterable[str] = (), *payloads: str) -> list[Scene]:
@@ -186,19 +183,18 @@ class Builder:
             [Call("make", source) for source in (*payloads, "None")],
         ]
         offered = [kind for kind in kinds if self.adapter._has(kind[0].role)]
-        pick = self.trial.random(op, dense).choice
         alone: Check = (calls.leaves_others_alone, {})
+        # One list in which each kind has about the same share, since one draw is quicker than two.
+        weighted = [call for kind in offered for call in kind * (12 // len(kind) or 1)]
+        steps = st.sampled_from([replace(call, on=on) for call in weighted for on in "aab"])
+        firsts = st.sampled_from([replace(call, on=on) for call in kinds[-1][:-1] for on in "aab"])
 
-        def smaller(scene: Scene, call: Call, check: Check, chance: random.Random) -> Case:
-            kept = tuple(each for each in scene.calls if chance.random() > 0.4)
-            return self._case(op, Scene(kept, chance.random() > 0.5, scene.needed), call, check)
+        def case(first: Call, earlier: list[Call], call: Call, choice: int) -> Case:
+            choices = checks or [*self._checks(call), alone]
+            check = choices[choice % len(choices)]
+            scene = Scene((first, *earlier), may_fail=True, needed="ab" if check is alone else "a")
+            return self._case(op, scene, call, check)
 
-        for _ in range(count * self.trial.profile.effort if self.trial.wants(op) else 0):
-            earlier = [pick(kinds[-1][:-1]), *(pick(pick(offered)) for _ in range(pick(range(14))))]
-            call = pick(pick(offered))
-            check = pick(checks or [*self._checks(call), alone])
-            steps = tuple(replace(each, on=pick("aab")) for each in earlier)
-            scene = Scene(steps, may_fail=True, needed="ab" if check is alone else "a")
-            case = self._case(op, scene, call, check)
-            case.redraw = functools.partial(smaller, scene, call, check)
-            yield case
+        parts = firsts, st.lists(steps, max_size=14), st.sampled_from(weighted), st.integers(0, 5)
+        cases = st.builds(case, *parts)
+        return self.trial.drawn(cases, count, op, dense) if self.trial.wants(op) else iter(())

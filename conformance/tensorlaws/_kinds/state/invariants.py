@@ -14,9 +14,10 @@ from tensorlaws._core.checking import Expression
 from tensorlaws._core.compare import Same
 from tensorlaws._kinds.state import tensors
 from tensorlaws._kinds.state.calls import Checks
-from tensorlaws._kinds.state.cases import Builder, Call, Scene, bad, enter, law, short_move
+from tensorlaws._kinds.state.cases import Builder, Call, Scene, bad, enter, short_move
 from tensorlaws._kinds.state.side import Holders, StateTrial
 from tensorlaws._kinds.state.tensors import DENSE, EMPTY, GAPPED, INTEGERS
+from tensorlaws._laws import law
 
 
 def _every_call(trial: StateTrial, dense: bool = False, **inputs: str) -> Iterator[Case]:
@@ -44,7 +45,7 @@ def _every_call(trial: StateTrial, dense: bool = False, **inputs: str) -> Iterat
     yield from build.drawn("sequences", 400, (None, inputs), dense=dense)
 
 
-@law("state.free_iff_empty", _every_call)
+@law("state.free_iff_empty", _every_call, kind="state")
 def free_iff_empty(subject: Holders, scene: Any, call: Any) -> Checks:
     """A holder is in the free state exactly when it has no payload."""
     a, *_ = scene()
@@ -54,7 +55,11 @@ def free_iff_empty(subject: Holders, scene: Any, call: Any) -> Checks:
     yield Same(a.state == subject.free, not torch.is_tensor(a.payload))
 
 
-@law("state.releases_memory", functools.partial(_every_call, fault="keeps the old payload"))
+@law(
+    "state.releases_memory",
+    functools.partial(_every_call, fault="keeps the old payload"),
+    kind="state",
+)
 def releases_memory(subject: Holders, scene: Any, call: Any) -> Checks:
     """A payload that is freed, replaced or moved away, or whose holder is dropped, is released."""
     a, *_ = scene()
@@ -71,7 +76,7 @@ def bytes_leaked(old: Any, payload: Any) -> int:
     return 0 if in_use or old() is None else int(old().nbytes())
 
 
-@law("state.refusal_changes_nothing", _every_call)
+@law("state.refusal_changes_nothing", _every_call, kind="state")
 def refusal_changes_nothing(subject: Holders, scene: Any, call: Any) -> Checks:
     """A call that raises leaves the state and the payload as they were."""
     a, *_ = scene()
@@ -81,7 +86,9 @@ def refusal_changes_nothing(subject: Holders, scene: Any, call: Any) -> Checks:
     yield Same(subject.noted(a.state, a.payload), before)
 
 
-@law("state.byte_counts", functools.partial(_every_call, dense=True, fault="miscounts"))
+@law(
+    "state.byte_counts", functools.partial(_every_call, dense=True, fault="miscounts"), kind="state"
+)
 def byte_counts(subject: Holders, scene: Any, call: Any) -> Checks:
     """The bytes counted for each device and state equal those of the live payloads."""
     a, *_ = scene()
@@ -108,7 +115,7 @@ _QUERIES = {
 
 
 def _queries(trial: StateTrial) -> Iterator[Case]:
-    build, has = Builder(trial), trial.subject._has
+    build, has = Builder(trial), trial.adapter._has
     changes = [Call("set_null"), Call("move_to", build.elsewhere)]
     changes += [Call("reset_payload", source) for source in (INTEGERS, EMPTY, tensors.SCALAR)]
     scenes = build.scenes(build.states)
@@ -118,7 +125,7 @@ def _queries(trial: StateTrial) -> Iterator[Case]:
         yield from build.each(None, scenes, [Call(role)], (None, {"ask": ask, "answer": answer}))
 
 
-@law("state.queries", _queries)
+@law("state.queries", _queries, kind="state")
 def queries(subject: Holders, scene: Any, role: str, ask: Any, answer: Any) -> Checks:
     """The methods and properties that describe a holder agree with its state and payload."""
     a, *_ = scene()

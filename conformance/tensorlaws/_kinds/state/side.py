@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._core.case import Case
 from tensorlaws._core.checking import Checking
 from tensorlaws._core.compare import Same, Seen, record
-from tensorlaws._core.findings import Refused, is_own_code
-from tensorlaws._core.trial import Failure, Location, Source, Trial
+from tensorlaws._core.findings import Refused
+from tensorlaws._core.trial import Source, Trial
 from tensorlaws._kinds.state.subject import ROLES, StateSubject
 
 StateTrial = Trial[StateSubject]
@@ -95,10 +94,11 @@ class Holders(Checking[StateSubject]):
 
     @contextmanager
     def context(self) -> Iterator[None]:
-        if not self.adapter._has(role := self.case.inputs["role"]):
-            raise Refused(f"the subject has no {role}", whole=True)
+        role = None if self.case.rules.is_drawn_law else self.case.inputs["role"]
+        if role and not self.adapter._has(role):
+            raise Refused(f"the subject has no {role}", message_is_complete=True)
         if self.adapter._refuses_every_state:
-            raise Refused("the subject refuses every change of state", whole=True)
+            raise Refused("the subject refuses every change of state", message_is_complete=True)
         with super().context():
             yield
 
@@ -112,8 +112,8 @@ class Holders(Checking[StateSubject]):
     def record(self, value: Any) -> Any:
         return value and Same(record(value.got, self.read), record(value.want, self.read))
 
-    def as_typed(self, program: ast.Module) -> ast.Module:
-        _OwnNames(self.adapter).visit(super().as_typed(program))
+    def rewrite_for_script(self, program: ast.Module) -> ast.Module:
+        _OwnNames(self.adapter).visit(super().rewrite_for_script(program))
         return program
 
     def script_names(self) -> dict[str, Any]:
@@ -125,18 +125,6 @@ class Holders(Checking[StateSubject]):
         spelt = Source(f"lambda a, *key: a.{adapter._spelling('live_bytes')}(*key)")
         names |= {"make": adapter.make, "count": counter if callable(counter) else spelt}
         return {**super().script_names(), **names}
-
-    @classmethod
-    def locate(cls, trial: StateTrial, case: Case, failure: Failure, run: Any) -> Location:
-        """Each case judges one call, so a wrong result is the fault of the method called."""
-        adapter, role = trial.subject, case.inputs["role"]
-        if failure.error:
-            return Location()
-        method = inspect.getattr_static(adapter._sample, adapter._spelling(role), None)
-        code = getattr(inspect.unwrap(getattr(method, "fget", method)), "__code__", None)
-        if failure.finding.blame or not (code and is_own_code(code.co_filename)):
-            return Location(case.cause)
-        return Location(case.cause, f"{code.co_filename}:{code.co_firstlineno}")
 
 
 def _function_name(role: str) -> str:

@@ -30,6 +30,7 @@ class StateSubject(Subject):
     docs/state-subjects.md explains the other options.
     """
 
+    _kind = "state"
     _promises = ("strides", "compute-stays", "reset-holds")
     _callables = ("make",)
 

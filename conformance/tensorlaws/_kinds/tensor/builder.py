@@ -3,22 +3,22 @@
 Only what the adapter declares is consulted here. None of the subject's ops runs.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
+from hypothesis import strategies as st
 from torch import Tensor
 
-from tensorlaws._core.case import Case, Group, Program, Rules, Value
-from tensorlaws._core.findings import Unfit
-from tensorlaws._core.law import Function, law
-from tensorlaws._kinds.tensor import catalog, opinfo
-from tensorlaws._kinds.tensor.calls import Call, build, by_op
-from tensorlaws._kinds.tensor.operands import LAZY_BITS, Device, Operand, Shape
-from tensorlaws._kinds.tensor.side import TensorSide, TensorTrial
+from tensorlaws._core.case import Case, Evaluated, Group, Program, Rules, Value
+from tensorlaws._core.findings import NotExercised
+from tensorlaws._core.trial import Trial
+from tensorlaws._inputs import catalog, drawn_tensors
+from tensorlaws._inputs.calls import Call, build, by_op, plain_result
+from tensorlaws._inputs.operands import LAZY_BITS, Device, Operand, Shape
+from tensorlaws._kinds.tensor import opinfo
 from tensorlaws._kinds.tensor.subject import TensorSubject
 
 Op = Callable[..., Any]  # a Call, as a program gets it
@@ -28,37 +28,6 @@ _CPU = torch.device("cpu")
 _CASTS = {"bool", "byte", "char", "short", "int", "long", "half", "bfloat16", "float", "double"}
 _CASTS |= {"chalf", "cfloat", "cdouble"}
 _MAX_ALONE = 4  # operands of one call that are wrapped alone in the quick profile
-
-
-def tensor_law(
-    law_id: str,
-    cases: Callable[["CaseBuilder"], Iterable[Case]] | None = None,
-    packed: bool = False,
-    when: Callable[[TensorSubject], bool] = lambda subject: True,
-    **options: Any,
-) -> Callable[[Function], Function]:
-    """As ``law``, but the cases come from a ``CaseBuilder``.
-
-    Only laws marked ``packed`` apply to a weight that means something through its layer alone.
-    """
-
-    def applies(subject: TensorSubject) -> bool:
-        return (packed or subject.module is None) and when(subject)
-
-    def register(function: Function) -> Function:
-        @functools.wraps(cases or function)
-        def builder(trial: TensorTrial) -> Iterable[Case]:
-            return (cases or function)(CaseBuilder(trial))
-
-        known: dict[str, Any] = {"kind": TensorSubject, "side": TensorSide, "when": applies}
-        law(law_id, builder if cases else None, **known, **options)(function if cases else builder)
-        return function
-
-    return register
-
-
-# For an op together with something else. A subject may refuse that, though it `requires` the op.
-combination_law = functools.partial(tensor_law, binds_requires=False)
 
 
 def has_data(subject: TensorSubject) -> bool:
@@ -105,13 +74,13 @@ def wrapping_of(
 
 
 def nothing_fits() -> None:
-    raise Unfit("no sample fits the subject", whole=True)
+    raise NotExercised("no sample fits the subject", message_is_complete=True)
 
 
 class CaseBuilder:
-    def __init__(self, trial: TensorTrial) -> None:
+    def __init__(self, trial: Trial[TensorSubject]) -> None:
         self.trial = trial
-        self.subject = subject = trial.subject
+        self.adapter = subject = trial.adapter
         self.shapes, self.dtype = subject._fitting(trial.device)
         self.shape = self.shapes[0]
         self.x = Operand(self.shape, self.dtype)
@@ -132,7 +101,7 @@ class CaseBuilder:
         if value.identity not in known:
             torch.default_generator.manual_seed(self.trial.torch_seed)
             tensor = value.make(_CPU if isinstance(value, opinfo.Sample) else self.trial.device)
-            known[value.identity] = tensor.layout == torch.strided and self.subject._takes(tensor)
+            known[value.identity] = tensor.layout == torch.strided and self.adapter._takes(tensor)
         return bool(known[value.identity])
 
     # Calls
@@ -183,6 +152,36 @@ class CaseBuilder:
         for entry in itertools.chain(*self.opinfo_ops(without=lines).values()):
             yield from self.sampled(entry) if where(entry) else ()
 
+    # Strategies
+
+    def operands_in_any_layout(self) -> st.SearchStrategy[Operand]:
+        """At one of the subject's shapes, or at any other that it accepts."""
+
+        def laid_out(shape: Shape) -> st.SearchStrategy[Operand]:
+            dense = self.operand(shape if self.accepts(self.operand(shape)) else self.shape)
+            layouts = drawn_tensors.layouts(dense.shape)
+            return layouts.map(lambda each: dense.laid_out(each, drawn_tensors.remark_on(each)))
+
+        return drawn_tensors.shapes_near(tuple(self.shapes)).flatmap(laid_out)
+
+    def models(self) -> st.SearchStrategy[Evaluated]:
+        """One to three linear layers whose weights are the subject, with activations between."""
+        shape = next((shape for shape in self.shapes if len(shape) == 2), None)
+        if shape is None or not self.dtype.is_floating_point:
+            return st.nothing()
+        weights = [self.operand(shape), self.operand(shape[::-1]), self.operand(shape)]
+
+        def model(activations: list[str]) -> Evaluated:
+            operands = {f"w{n}": weights[n] for n in range(len(activations) + 1)}
+            layers = ["subject.linear(w0)"]
+            for n, activation in enumerate(activations, 1):
+                layers += [f"torch.nn.{activation}()", f"subject.linear(w{n})"]
+            source = f"torch.nn.Sequential({', '.join(layers)})"
+            return Evaluated(source, (*operands, "subject"), operands)
+
+        activations = st.sampled_from(["Identity", "Tanh", "SiLU", "GELU"])
+        return st.lists(activations, max_size=2 if self.accepts(weights[1]) else 0).map(model)
+
     # The operands to wrap
 
     def positions(self, call: Call) -> list[tuple[str, ...]]:
@@ -191,7 +190,7 @@ class CaseBuilder:
         Nothing can be written to a plain tensor from a subject without data, so that gets all.
         """
         names = [name for name, value in call.operands.items() if self.accepts(value)]
-        alone = self.subject.unwrap is not None and len(names) > 1
+        alone = self.adapter.unwrap is not None and len(names) > 1
         singles = names[: _MAX_ALONE if self.trial.is_quick else None] if alone else []
         return [tuple(names)] * bool(names) + [(name,) for name in singles]
 
@@ -267,34 +266,3 @@ def _cause_of(op: str) -> str:
     if op.startswith("resize"):
         return "reshape"
     return "torch.masked" if op.startswith("masked.") else op
-
-
-@dataclass(frozen=True)
-class PlainResult:
-    """What plain torch makes of a call on the CPU."""
-
-    tensor: Operand | None  # the form of the result, or of its last part
-    is_sequence: bool
-
-
-@functools.lru_cache(maxsize=16384)
-def plain_result(call: Call) -> PlainResult | None:
-    """None if plain torch rejects the call."""
-    torch.default_generator.manual_seed(0)
-    try:
-        result = call.bind({n: value.make(_CPU) for n, value in call.operands.items()})()
-    except Exception:
-        return None
-    is_sequence = isinstance(result, tuple | list)
-    last = result[-1] if is_sequence and result else result
-    is_dense = isinstance(last, Tensor) and last.layout == torch.strided
-    return PlainResult(Operand(tuple(last.shape), last.dtype) if is_dense else None, is_sequence)
-
-
-@functools.lru_cache(maxsize=16384)
-def giving_one_tensor(call: Call) -> tuple[Call, Operand] | None:
-    """The call, or its last part if it gives several, with the form of that tensor."""
-    result = plain_result(call)
-    if result is None or result.tensor is None:
-        return None
-    return call.written_as(f"{call.source}[-1]") if result.is_sequence else call, result.tensor

@@ -6,13 +6,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from tensorlaws._core.case import Case
-from tensorlaws._core.findings import Inherited, Unfit
+from tensorlaws._core.findings import Inherited, NotExercised
 from tensorlaws._core.lane import open_lane
 from tensorlaws._core.trial import Failure, Rerun, Trial
 from tensorlaws._kinds.tensor import controls
 from tensorlaws._kinds.tensor.subject import TensorSubject
-from tensorlaws._kinds.tensor.tracing import is_own_file
-from tensorlaws._kinds.tensor.traits import Traits, traits_of
+from tensorlaws._kinds.tensor.traits import Traits, is_own_file, traits_of
 from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
 
 TensorTrial = Trial[TensorSubject]
@@ -20,7 +19,7 @@ TensorTrial = Trial[TensorSubject]
 
 def controls_for(trial: TensorTrial, case: Case, failure: Failure) -> Iterator[TensorTrial]:
     """The controls that work in the same way as the subject does."""
-    subject, kind = trial.subject, traits_of(trial).kind
+    subject, kind = trial.adapter, traits_of(trial).kind
     suited = [controls.plain_meta] * (subject.unwrap is None)
     if has_torch_dispatch(kind):
         suited += [controls.lifting_wrapper if subject.lift else controls.sound_wrapper]
@@ -35,21 +34,21 @@ def controls_for(trial: TensorTrial, case: Case, failure: Failure) -> Iterator[T
 def _with(trial: TensorTrial, subject: TensorSubject, lane: str | None = None) -> TensorTrial:
     """The trial with another subject, or on another lane."""
     lane = lane or trial.lane.name
-    target = trial.target if subject is trial.subject else f"{controls.__name__}:{subject.name}"
+    target = trial.target if subject is trial.adapter else f"{controls.__name__}:{subject.name}"
     opened = trial.lane if lane == trial.lane.name else open_lane(lane)
     cache = trial.cache.setdefault(("trial", subject.name, lane), {})
-    return replace(trial, subject=subject, target=target, lane=opened, cache=cache)
+    return replace(trial, adapter=subject, target=target, lane=opened, cache=cache)
 
 
 def overrule(trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun) -> Failure | None:
     file = (failure.finding.blame or "").rpartition(":")[0]
     if file and not is_own_file(file, traits_of(trial).kind):
         failure.finding.blame = None
-    if trial.subject.unwrap is None and _has_real_layout(trial, case, failure, rerun):
+    if trial.adapter.unwrap is None and _has_real_layout(trial, case, failure, rerun):
         return None
-    if trial.subject.unwrap is None and _needs_values(trial, case, failure, rerun):
+    if trial.adapter.unwrap is None and _needs_values(trial, case, failure, rerun):
         why = "only the values, which the subject lacks, make the call an error"
-        return Failure(Unfit(why, whole=True))
+        return Failure(NotExercised(why, message_is_complete=True))
     if held := _held_tensor_that_fails_alike(trial, case, failure, rerun):
         message = f"{failure.finding.message}, as for the plain tensor that it holds in {held}"
         return replace(failure, finding=Inherited(message))
@@ -63,7 +62,7 @@ def _has_real_layout(trial: TensorTrial, case: Case, failure: Failure, rerun: Re
         return False
     meta = rerun(_with(trial, controls.plain_meta, "cpu"), case)
     differs_there = any(other.signature[:3] == failure.signature[:3] for other in meta)
-    return differs_there and not rerun(_with(trial, trial.subject, "cpu"), case)
+    return differs_there and not rerun(_with(trial, trial.adapter, "cpu"), case)
 
 
 def _needs_values(trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun) -> bool:
@@ -79,7 +78,7 @@ def _held_tensor_that_fails_alike(
     trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun
 ) -> str | None:
     """torch can do less with some dtypes, such as pickling float8. A wrapper inherits that."""
-    subject = trial.subject
+    subject = trial.adapter
     is_wrapper = has_torch_dispatch(traits_of(trial).kind)
     if not is_wrapper or failure.error is None or failure.finding.blame or case.ranks:
         return None

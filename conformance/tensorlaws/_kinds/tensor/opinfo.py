@@ -14,8 +14,8 @@ from torch import Tensor
 
 from tensorlaws._core.case import NAMES, Value
 from tensorlaws._core.trial import Trial
-from tensorlaws._kinds.tensor.calls import Call
-from tensorlaws._kinds.tensor.operands import Device
+from tensorlaws._inputs.calls import Call
+from tensorlaws._inputs.operands import Device
 from tensorlaws._private.tensor import op_db, tree_leaves
 
 _LEFT_OUT = {
@@ -186,7 +186,7 @@ class _Made:
 def _fitting(trial: Trial[Any], made: list[_Made], salt: Any) -> Iterator[Call]:
     def fits(each: _Made) -> bool:
         strided = (t for t in each.tensors if t.layout == torch.strided)
-        return each.call is not None and any(map(trial.subject._takes, strided))
+        return each.call is not None and any(map(trial.adapter._takes, strided))
 
     if trial.is_quick:
         made = trial.random(*salt).sample(made, len(made))

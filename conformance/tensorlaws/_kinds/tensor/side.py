@@ -11,17 +11,18 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from hypothesis.strategies import SearchStrategy
 from torch import Tensor, nn
 
-from tensorlaws._core.case import Case, Value
+from tensorlaws._core.case import Case, Evaluated, Value
 from tensorlaws._core.compare import TOLERANCES, Seen, snapshot
-from tensorlaws._core.findings import Refused, Unfit, Wrong, summary
-from tensorlaws._core.trial import EXPLAINED, Failure, Location, Rerun, Run, Side, Source, Trial
-from tensorlaws._kinds.tensor import blame, excuses
-from tensorlaws._kinds.tensor.operands import overlaps
+from tensorlaws._core.findings import NotExercised, Refused, Wrong, summary
+from tensorlaws._core.trial import Failure, Rerun, Side, Source, Trial
+from tensorlaws._inputs.operands import overlaps
+from tensorlaws._kinds.tensor import excuses
+from tensorlaws._kinds.tensor.builder import CaseBuilder
 from tensorlaws._kinds.tensor.subject import TensorSubject
-from tensorlaws._kinds.tensor.tracing import is_own_file
-from tensorlaws._kinds.tensor.traits import Held, round_trip, traits_of
+from tensorlaws._kinds.tensor.traits import Held, is_own_file, round_trip, traits_of
 
 TensorTrial = Trial[TensorSubject]
 
@@ -30,6 +31,7 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 class TensorSide(Side[TensorSubject]):
     slow_imports = rank_imports = ("torch._dynamo", "torch.distributed.checkpoint")
+    wraps_tensors = True
 
     def __init__(self, trial: TensorTrial, case: Case, is_plain: bool, *place: Any) -> None:
         super().__init__(trial, case, is_plain, *place)
@@ -59,7 +61,9 @@ class TensorSide(Side[TensorSubject]):
         if name in self.case.wrap:
             if self.traits.broken:
                 reported = "dispatch.round_trip reports it"
-                raise Refused(f"wrapping alone {self.traits.broken}: {reported}", whole=True)
+                raise Refused(
+                    f"wrapping alone {self.traits.broken}: {reported}", message_is_complete=True
+                )
             return (
                 self._holding(value, self._held(name, value)) if self.is_plain else self.wrap(value)
             )
@@ -69,7 +73,9 @@ class TensorSide(Side[TensorSubject]):
         """A lossy subject need not hold NaN or infinities, and may overflow in another place."""
         finite = value[value.isfinite()]
         if finite.abs().gt(1e4).any() or (is_wrapped and finite.numel() < value.numel()):
-            raise Unfit("a lossy subject has no room for these values", whole=True)
+            raise NotExercised(
+                "a lossy subject has no room for these values", message_is_complete=True
+            )
 
     def _held(self, name: str, value: Tensor) -> Held:
         """Cases share operands, so each round trip is remembered."""
@@ -138,6 +144,7 @@ class TensorSide(Side[TensorSubject]):
             "state": adapter.state or Source("lambda t: {}"),
             "module": adapter.module,
             "compile": torch.compile,
+            "batch_form": self.batch_form,
         }
         if adapter.unwrap is not None:
             is_plain = "type(t) in (torch.Tensor, torch.nn.Parameter)"
@@ -147,6 +154,10 @@ class TensorSide(Side[TensorSubject]):
             names["wrap_variant"] = adapter.variants[self.case.setting["variant"]]
         if adapter.lift is not None:
             names["lift"] = adapter.lift
+        elif any(
+            isinstance(value, Evaluated) and value.operands for value in self.case.inputs.values()
+        ):
+            names["lift"] = Source("lambda t: t")  # for ``batch``
         if adapter._has_context:
             names["context"] = adapter.context
         return self._plain_script_names(names) if self.is_plain else names
@@ -184,20 +195,12 @@ class TensorSide(Side[TensorSubject]):
         return excuses.overrule(trial, case, failure, rerun)
 
     @classmethod
-    def locate(
-        cls, trial: TensorTrial, case: Case, failure: Failure, run: Callable[[Any], Run]
-    ) -> Location:
-        is_in_values = failure.in_reading or getattr(failure.difference, "aspect", "") == "values"
-        if is_in_values and traits_of(trial).garbles_values and case.cause != "wrap":
-            return Location("wrap", complexity=EXPLAINED)
-        # The compiler runs handlers without values, and a packed weight's ops see only its bytes.
-        if "backend" in case.inputs or case.batch or trial.subject.module:
-            return Location()
-        if failure.error == "RecursionError":  # it would be slow to trace, and names its own line
-            return Location()
-        found = blame.locate(cls(trial, case, False), failure, run, _ADAPTER_CALLS)
-        # What goes wrong with no op at all is one fault, whichever handler shows it.
-        return replace(found, cause="wrap") if case.cause == "wrap" and found.cause else found
+    def case_builder(cls, trial: TensorTrial) -> CaseBuilder:
+        return CaseBuilder(trial)
+
+    @classmethod
+    def models(cls, trial: TensorTrial) -> SearchStrategy[Evaluated]:
+        return CaseBuilder(trial).models()
 
     # What programs use
 
@@ -251,6 +254,18 @@ class TensorSide(Side[TensorSubject]):
         is_parameter = isinstance(weight, nn.Parameter)
         layer.weight = weight if is_parameter else nn.Parameter(weight, requires_grad=False)
         return layer
+
+    @property
+    def batch_form(self) -> tuple[int, torch.dtype]:
+        """The width and the dtype of the rows that a drawn model takes."""
+        shapes, dtype = self.adapter._fitting(self.device)
+        return next((shape[1] for shape in shapes if len(shape) == 2), 1), dtype
+
+    def batch(self, rows: int = 4) -> Any:
+        """An input for a model from ``strategies.models()``."""
+        width, dtype = self.batch_form
+        values = torch.randn(rows, width, generator=torch.Generator().manual_seed(0))
+        return self.lift(values.to(self.device, dtype))
 
     def state(self, tensor: Tensor) -> dict[str, Any]:
         """The tensor's extra state, of which plain torch has none."""
@@ -309,20 +324,9 @@ class TensorSide(Side[TensorSubject]):
 
     def needs_exact_values(self) -> None:
         if self.is_lossy:
-            raise Unfit("a lossy subject may compute this in another way", whole=True)
-
-
-# Calls of the subject's code that are made to set a case up or to look at it, and are not its ops.
-_ADAPTER_CALLS = frozenset(
-    method.__code__
-    for method in (
-        TensorSide._wrap_with,
-        TensorSide.lift,
-        TensorSide.read,
-        TensorSide.state,
-        TensorSide.values,
-    )
-)
+            raise NotExercised(
+                "a lossy subject may compute this in another way", message_is_complete=True
+            )
 
 
 def _operand_key(case: Case, name: str) -> tuple[str, ...]:

@@ -11,13 +11,9 @@ from torch import Tensor
 
 from tensorlaws._core.findings import crash_from, summary
 from tensorlaws._core.subject import Subject
-from tensorlaws._kinds.tensor import calls
-from tensorlaws._kinds.tensor.operands import Shape
+from tensorlaws._inputs import calls
+from tensorlaws._inputs.operands import DTYPES, Shape
 
-DTYPES = (
-    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
-    *(torch.complex64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
-)
 # Without ``shapes``, the first of these lists in which the subject accepts anything.
 _SHAPES = ([(4, 6), (2, 3, 4), (6,)], [(2, 3, 4, 4)], [(32, 64)], [(64, 64)], [(128, 256)], [()])
 _ROUND_TRIP_ERROR = 0.25  # of the norm: 4-bit weights lose about 0.1
@@ -30,6 +26,7 @@ class TensorSubject(Subject):
     ``unwrap=None`` says that it holds no data. docs/tensor-subjects.md has the other options.
     """
 
+    _kind = "tensor"
     _promises = ("strides", "aliasing", "in-place", "gradients")
     _callables = ("wrap", "accepts", "context")
 
@@ -80,6 +77,9 @@ class TensorSubject(Subject):
     @property
     def _round_trip_bound(self) -> float:
         return self.tolerance.get("round_trip", _ROUND_TRIP_ERROR)
+
+    def _suits(self, packed: bool, on_ranks: bool) -> bool:
+        return packed or self.module is None
 
     def _takes(self, tensor: Tensor) -> bool:
         try:

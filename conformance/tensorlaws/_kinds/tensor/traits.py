@@ -1,6 +1,9 @@
 """What a subject's own ``wrap`` shows about it: its type, its rounding and its state."""
 
-import contextlib
+import functools
+import os
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +12,10 @@ import torch
 from torch import Tensor
 
 from tensorlaws._core.compare import Comparison, Same, record, snapshot
-from tensorlaws._core.findings import Refused, Unfit, Wrong, summary
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import NotExercised, Refused, Wrong, crash_from, is_own_code, summary
 from tensorlaws._core.trial import Trial
-from tensorlaws._kinds.tensor.operands import Shape
+from tensorlaws._inputs.operands import Shape
 from tensorlaws._kinds.tensor.subject import TensorSubject
 from tensorlaws._private.global_state import GlobalStateKept
 
@@ -40,10 +44,13 @@ class Held:
 
 def traits_of(trial: Trial[TensorSubject]) -> Traits:
     if "traits" not in trial.cache:
-        trial.cache["traits"] = Traits()
-        # The adapter has passed a trial run. If it fails here, the cases will report that.
-        with contextlib.suppress(Exception), GlobalStateKept(), torch.random.fork_rng([]):
-            trial.cache["traits"] = _find_traits(trial.subject, trial.device)
+        with GlobalStateKept(), torch.random.fork_rng([]):
+            try:
+                trial.cache["traits"] = _find_traits(trial.adapter, trial.device)
+            except UsageError:
+                raise
+            except Exception as error:  # the traits decide which cases run, so none is guessed
+                trial.adapter._reject(crash_from(error, "on random values, its adapter").message)
     traits: Traits = trial.cache["traits"]
     return traits
 
@@ -108,7 +115,7 @@ def _told(plain: Tensor) -> str:
 def round_trip(subject: TensorSubject, plain: Tensor) -> Held:
     """``unwrap(wrap(plain))``, so that plain torch can start from the subject's rounded values."""
     if not subject._takes(plain):
-        raise Unfit("accepts refuses the case's tensors", whole=True)
+        raise NotExercised("accepts refuses the case's tensors", message_is_complete=True)
     if subject.unwrap is None or plain.is_meta:
         return Held(None, 0, False)
     # A dense copy, so that a layout which the subject mishandles cannot pass for rounding.
@@ -121,9 +128,9 @@ def round_trip(subject: TensorSubject, plain: Tensor) -> Held:
     except Exception as error:
         # No fault of the case's op: dispatch.round_trip reports it, once.
         problem = f"unwrap(wrap(x)), for {_told(plain)}, raised {summary(error)}"
-        raise Refused(problem, whole=True) from error
+        raise Refused(problem, message_is_complete=True) from error
     if form := _other_form(held, plain):
-        raise Wrong(f"unwrap(wrap(x)) {form}", "wrap", whole=True)
+        raise Wrong(f"unwrap(wrap(x)) {form}", "wrap", message_is_complete=True)
     if held.equal(given) or bool((held.eq(given) | (held.isnan() & given.isnan())).all()):
         return Held(None, 0, wrapped.requires_grad)
     rounding = 0.0
@@ -132,3 +139,20 @@ def round_trip(subject: TensorSubject, plain: Tensor) -> Held:
         share = error_size / given.double().abs().nan_to_num(0, 0).max()
         rounding = min(float(share.nan_to_num(0, 0)), _MAX_ROUNDING)
     return Held(held, rounding, wrapped.requires_grad)
+
+
+_INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\](?P<package>\w+)")
+
+
+@functools.cache
+def is_own_file(file: str, kind: type) -> bool:
+    """Whether a file is the code of this tensor class, and not of a library that it calls."""
+    if not is_own_code(file):
+        return False
+    if file.startswith(os.path.dirname(torch.__file__) + os.sep):
+        # torch's own subclasses run beside any subject, and are to blame only if they are it.
+        beside = os.path.dirname(sys.modules[kind.__module__].__file__ or "")
+        return kind is not torch.Tensor and file.startswith(beside)
+    installed = _INSTALLED.search(file)
+    homes = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    return not installed or installed["package"] in homes or kind is torch.Tensor  # as for a mode

@@ -8,10 +8,9 @@ from torch import nn
 from torch.nn.utils import prune
 
 from tensorlaws._core.case import Case
-from tensorlaws._core.findings import Unfit
+from tensorlaws._core.findings import NotExercised
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -21,12 +20,13 @@ from tensorlaws._kinds.offload.helpers import gradients, layers, loss
 from tensorlaws._kinds.offload.laws.layers import of_expression
 from tensorlaws._kinds.offload.models import BUDGET, Layer, Net, linear, stack, tokens
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 
-@offload_law("access", promise="access")
+@law("offload.access", kind="offload", promise="access")
 def access(trial: EngineTrial) -> Iterator[Case]:
     """Parameters and their views can be read and written outside the model's forward."""
-    program = used_outside if "training" in trial.subject.waives else trained_outside
+    program = used_outside if "training" in trial.adapter.waives else trained_outside
     expressions = [
         Scenario(
             op,
@@ -307,6 +307,6 @@ def buffer_kept_from_before(subject: Engine) -> Steps:
     kept = norm.running_mean
     model = subject.manage(Net(norm))
     if layers(model)[0] is not norm:
-        raise Unfit("the engine works on a copy of the module", whole=True)
+        raise NotExercised("the engine works on a copy of the module", message_is_complete=True)
     subject.infer(model), subject.infer(model)
     yield kept

@@ -8,7 +8,6 @@ from torch import nn
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._kinds.offload.cases import (
     on_each_size,
-    rank_law,
     scenario,
     scenarios_in,
 )
@@ -20,9 +19,10 @@ from tensorlaws._kinds.offload.helpers import (
 )
 from tensorlaws._kinds.offload.models import ROOMY, Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial
+from tensorlaws._laws import law
 
 
-@rank_law("agree")
+@law("ranks.agree", kind="offload", on_ranks=True)
 def agree(trial: EngineTrial) -> Iterator[Case]:
     """All ranks have the same weights, gradients and norms, bit for bit."""
     return on_each_size(trial, scenarios_in(__name__, rules=Rules(oracle=False)))

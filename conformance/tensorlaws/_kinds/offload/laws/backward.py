@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Within
-from tensorlaws._kinds.offload.cases import offload_law, scenario, scenarios_in, under_budgets
+from tensorlaws._kinds.offload.cases import scenario, scenarios_in, under_budgets
 from tensorlaws._kinds.offload.helpers import (
     gradients,
     layers,
@@ -18,9 +18,10 @@ from tensorlaws._kinds.offload.helpers import (
 )
 from tensorlaws._kinds.offload.models import BUDGET, Layer, Net, linear, shaped, stack, tied, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 
-@offload_law("backward", promise="training")
+@law("offload.backward", kind="offload", promise="training")
 def backward(trial: EngineTrial) -> Iterator[Case]:
     """Accumulated, repeated, partial and recomputed backward passes give the plain gradients."""
     return under_budgets(trial, scenarios_in(__name__, "training"))

@@ -10,11 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.lane import ACCELERATORS
-from tensorlaws._kinds.offload.cases import Scenario, offload_law, scenario, scenarios_in
+from tensorlaws._kinds.offload.cases import Scenario, scenario, scenarios_in
 from tensorlaws._kinds.offload.catalog import Expression, Statement
 from tensorlaws._kinds.offload.helpers import layers, loss
 from tensorlaws._kinds.offload.models import Layer, Net, stack
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 # Calls that could put new weights on the device, each with the promise that it needs.
 _CHANGES = {
@@ -34,7 +35,7 @@ _CHANGES = {
 }
 
 
-@offload_law("budget", promise="budget", lanes=ACCELERATORS)
+@law("offload.budget", kind="offload", promise="budget", lanes=ACCELERATORS)
 def budget(trial: EngineTrial) -> Iterator[Case]:
     """The device's own counters show no more than the budget and the activations."""
     yield from (each.case(budget=2**21) for each in scenarios_in(__name__))
@@ -42,7 +43,7 @@ def budget(trial: EngineTrial) -> Iterator[Case]:
         inputs = {"change": Statement(statement, ("model", "device"))}
         yield Scenario(op, changed, inputs, (needs,)).case(budget=2**21)
     # torch's optimizers put their state where they like, so only an engine's own gets Adam.
-    kind = Expression("torch.optim.AdamW" if trial.subject.optimizer else "torch.optim.SGD")
+    kind = Expression("torch.optim.AdamW" if trial.adapter.optimizer else "torch.optim.SGD")
     yield Scenario("steps", steps, {"kind": kind}, ("training",)).case(budget=2**21)
 
 

@@ -8,7 +8,6 @@ import torch
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     under_budgets,
 )
 from tensorlaws._kinds.offload.helpers import (
@@ -17,9 +16,10 @@ from tensorlaws._kinds.offload.helpers import (
 )
 from tensorlaws._kinds.offload.models import Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 
-@offload_law("compile", lanes=("cpu", "cuda"), patience=6)
+@law("offload.compile", kind="offload", lanes=("cpu", "cuda"), time_factor=6)
 def compiles(trial: EngineTrial) -> Iterator[Case]:
     """A compiled model gives the plain results, also after its weights have changed."""
     backends = ["aot_eager"] if trial.is_quick else ["aot_eager", "inductor"]

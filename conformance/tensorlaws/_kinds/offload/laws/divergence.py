@@ -9,7 +9,6 @@ from torch import nn
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._kinds.offload.cases import (
     on_each_size,
-    rank_law,
     scenario,
     scenarios_in,
 )
@@ -21,9 +20,10 @@ from tensorlaws._kinds.offload.helpers import (
 )
 from tensorlaws._kinds.offload.models import Layer, Net, linear, stack
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 
-@rank_law("divergence", promise="divergence")
+@law("ranks.divergence", kind="offload", on_ranks=True, promise="divergence")
 def divergence(trial: EngineTrial) -> Iterator[Case]:
     """When ranks differ, stall or die, each is right or raises: none hangs or gets other data."""
     return on_each_size(trial, scenarios_in(__name__, rules=Rules(may_raise=True)))

@@ -11,10 +11,9 @@ import torch
 from torch import nn
 
 from tensorlaws._core.case import Case, Rules
-from tensorlaws._core.findings import Unfit, Wrong
+from tensorlaws._core.findings import NotExercised, Wrong
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -27,6 +26,7 @@ from tensorlaws._kinds.offload.memory import mib
 from tensorlaws._kinds.offload.models import BUDGET, Layer, Net, linear, tied, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._kinds.offload.weight_files import emptied, stored, write_file, write_shards
+from tensorlaws._laws import law
 
 _SHARD = "model-00002-of-00002.safetensors"
 _KEY = "after.2.weight"
@@ -47,7 +47,7 @@ class _WithFiles(Statement):
     names = {**Statement.names, "os": os, "write_shards": write_shards}  # noqa: RUF012
 
 
-@offload_law("files", when=lambda subject: subject._runs_alone and subject.manage_files is not None)
+@law("offload.files", kind="offload", when=lambda subject: subject.manage_files is not None)
 def files(trial: EngineTrial) -> Iterator[Case]:
     """Weights that stay in files give the plain results, and the files are never written.
 
@@ -100,7 +100,7 @@ def training_leaves_files_alone(subject: Engine) -> Steps:
         subject.train(model, subject.optimizer_for(model, lr=0.1), steps=2)
         yield subject.infer(model), weights(model)
         if path.read_bytes() != before:
-            raise Wrong("training changed the file of weights", whole=True)
+            raise Wrong("training changed the file of weights", message_is_complete=True)
 
 
 def rejects(subject: Engine, spoil: Any, named: str) -> None:
@@ -114,9 +114,14 @@ def rejects(subject: Engine, spoil: Any, named: str) -> None:
             if named not in str(error):
                 raise
         else:
-            raise Wrong(f"the engine raised nothing, though {named} is spoilt", whole=True)
+            raise Wrong(
+                f"the engine raised nothing, though {named} is spoilt", message_is_complete=True
+            )
         if not all(p.is_meta for p in empty.parameters()):
-            raise Wrong("the engine raised an error, but filled a part of the model", whole=True)
+            raise Wrong(
+                "the engine raised an error, but filled a part of the model",
+                message_is_complete=True,
+            )
         write_shards(stored(module), folder)
         subject.infer(subject.file_engine(empty, subject.device, subject.budget, Path(folder)))
 
@@ -130,7 +135,9 @@ def _own_memory() -> int:
 @scenario(budget=2**22, rules=Rules(oracle=False), lanes=["cpu"], builds_on=_ONE_FILE)
 def stays_in_files(subject: Engine) -> None:
     if sys.platform != "linux":
-        raise Unfit("a process's own memory is read from Linux's /proc", whole=True)
+        raise NotExercised(
+            "a process's own memory is read from Linux's /proc", message_is_complete=True
+        )
     small = Net(depth=3, width=512)  # its pass sets up whatever a first pass does
     with torch.device("meta"):
         large = Net(depth=24, width=512)
@@ -145,4 +152,4 @@ def stays_in_files(subject: Engine) -> None:
         grown = _own_memory() - before
     if grown > subject.budget + size / 10:
         problem = f"the process grew by {mib(grown)} for {mib(size)} of weights in a file"
-        raise Wrong(problem, whole=True)
+        raise Wrong(problem, message_is_complete=True)

@@ -9,15 +9,14 @@ from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.findings import Wrong
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     on_each_size,
-    rank_law,
 )
 from tensorlaws._kinds.offload.catalog import Expression
 from tensorlaws._kinds.offload.helpers import loss
 from tensorlaws._kinds.offload.memory import PADDING, mib, storage_counter
 from tensorlaws._kinds.offload.models import Net
 from tensorlaws._kinds.offload.side import Engine, EngineTrial
+from tensorlaws._laws import law
 
 # How many copies of the weights there are at each stage of a training step with Adam.
 _STAGES = {"weights": 1, "gradients": 2, "optimizer_state": 4}
@@ -25,13 +24,13 @@ _WIDTHS = {torch.float32: 129, torch.bfloat16: 182}
 _BUDGET = 2**19
 
 
-@offload_law("host_memory")
+@law("offload.host_memory", kind="offload")
 def host_memory(trial: EngineTrial) -> Iterator[Case]:
     """An engine holds at most 1.25 times its data in host memory, with pinned blocks rounded up."""
     return (each.case() for dtype in _WIDTHS for each in stages(dtype))
 
 
-@rank_law("memory", promise="sharding")
+@law("ranks.memory", kind="offload", on_ranks=True, promise="sharding")
 def rank_memory(trial: EngineTrial) -> Iterator[Case]:
     """Each of N ranks holds 1/N of the weights, gradients and optimizer state, and its budget."""
     return on_each_size(trial, stages(torch.float32))
@@ -64,4 +63,4 @@ def holds(subject: Engine, dtype: Any, width: int, copies: int) -> None:
     allowed = PADDING * data / subject.ranks + subject.budget * counts_cache
     if held > allowed:
         problem = f"{mib(held)} were held for {mib(data)} of data; at most {mib(allowed)} is right"
-        raise Wrong(problem, "too much memory is held", whole=True)
+        raise Wrong(problem, "too much memory is held", message_is_complete=True)

@@ -7,10 +7,9 @@ from typing import Any
 from torch import nn
 
 from tensorlaws._core.case import Case
-from tensorlaws._core.findings import Unfit
+from tensorlaws._core.findings import NotExercised
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -19,6 +18,7 @@ from tensorlaws._kinds.offload.catalog import Expression, Statement
 from tensorlaws._kinds.offload.helpers import layers, net_in
 from tensorlaws._kinds.offload.models import Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 # Each adds ``note`` as a hook of the module ``m``, and names the promises that calling it needs.
 _HOOKS = {
@@ -45,7 +45,7 @@ _PASSES = {
 }
 
 
-@offload_law("hooks")
+@law("offload.hooks", kind="offload")
 def hooks(trial: EngineTrial) -> Iterator[Case]:
     """A user's hook runs once a pass, and never after it is removed."""
     scenarios = [
@@ -82,7 +82,7 @@ def on_modules(subject: Engine, add: Any, one_pass: Any) -> Steps:
     ]
     model = subject.manage(module)
     if net_in(model) is not module:
-        raise Unfit("the engine works on a copy of the module", whole=True)
+        raise NotExercised("the engine works on a copy of the module", message_is_complete=True)
     added += [hook(layers(model)[0], "hook of a layer"), hook(net_in(model), "hook of the root")]
     calls.clear()
     for number in range(4):

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 
 from tensorlaws._core.case import Case
-from tensorlaws._core.findings import Unfit
+from tensorlaws._core.findings import NotExercised
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
 )
 from tensorlaws._kinds.offload.catalog import Statement
 from tensorlaws._kinds.offload.helpers import (
@@ -25,6 +24,7 @@ from tensorlaws._kinds.offload.helpers import (
 )
 from tensorlaws._kinds.offload.models import Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 # Work that changes no weight however far it gets, each with the promises that it needs.
 _WORK = {
@@ -33,7 +33,7 @@ _WORK = {
 }
 
 
-@offload_law("interrupts")
+@law("offload.interrupts", kind="offload")
 def interrupts(trial: EngineTrial) -> Iterator[Case]:
     """An interrupt anywhere in the engine loses no weight or gradient, and work goes on."""
     rounds = {"rounds": 12 * trial.profile.effort}  # the number of places to try
@@ -95,7 +95,9 @@ class Interrupter:
 
     def finish(self, is_plain: bool) -> None:
         if not (self.sent or is_plain):
-            raise Unfit("no code of the engine's own ran, so none was interrupted", whole=True)
+            raise NotExercised(
+                "no code of the engine's own ran, so none was interrupted", message_is_complete=True
+            )
 
 
 def in_work(subject: Engine, work: Any, rounds: int) -> Steps:

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -22,9 +21,10 @@ from tensorlaws._kinds.offload.models import (
     linear,
 )
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 
-@offload_law("isolation")
+@law("offload.isolation", kind="offload")
 def isolation(trial: EngineTrial) -> Iterator[Case]:
     """Models, their copies and their threads do not disturb one another."""
     return under_budgets(trial, scenarios_in(__name__))

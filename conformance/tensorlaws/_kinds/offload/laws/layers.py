@@ -9,7 +9,6 @@ from torch import nn
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -24,9 +23,10 @@ from tensorlaws._kinds.offload.catalog import (
 from tensorlaws._kinds.offload.helpers import gradients, weights
 from tensorlaws._kinds.offload.models import Layer, Net, stack, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 
-@offload_law("layers")
+@law("offload.layers", kind="offload")
 def torch_layers(trial: EngineTrial) -> Iterator[Case]:
     """The layers of torch.nn and its utilities give the plain outputs, gradients and weights."""
     scenarios = {op: of_layer(trial, op, text) for op, text in LAYERS.items()}
@@ -36,7 +36,7 @@ def torch_layers(trial: EngineTrial) -> Iterator[Case]:
         yield Scenario("as_the_root", as_the_root, inputs, builds_on=[scenarios[op]]).case()
 
 
-@offload_law("expressions")
+@law("offload.expressions", kind="offload")
 def expressions(trial: EngineTrial) -> Iterator[Case]:
     """A layer may use its parameter in any op, through any view and in a custom Function."""
     return under_budgets(trial, [of_expression(trial, op) for op in EXPRESSIONS])
@@ -51,7 +51,7 @@ def of_layer(trial: EngineTrial, op: str, source: str) -> Scenario:
     simpler = []
     if like := SIMPLER.get(op):
         simpler = [of_layer(trial, like, LAYERS.get(like) or using(EXPRESSIONS[like]))]
-    if "training" in trial.subject.waives:
+    if "training" in trial.adapter.waives:
         return Scenario(op, infers, inputs, builds_on=simpler)
     return Scenario(op, infers_and_trains, inputs, ("training",), builds_on=simpler)
 

@@ -10,9 +10,7 @@ from torch import nn
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     on_each_size,
-    rank_law,
     under_budgets,
 )
 from tensorlaws._kinds.offload.catalog import Expression
@@ -20,6 +18,7 @@ from tensorlaws._kinds.offload.helpers import through_file
 from tensorlaws._kinds.offload.models import Layer
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._kinds.offload.subject import OffloadSubject
+from tensorlaws._laws import law
 
 # Every gradient is 1, so the results are exact. Only 4 or more of these steps move a weight.
 _OPTIMIZERS = {"SGD": "lr=2**-11, momentum=0.5", "AdamW": "lr=2**-10, weight_decay=0.01"}
@@ -29,7 +28,7 @@ def _has_masters(subject: OffloadSubject) -> bool:
     return subject.master_optimizer is not None
 
 
-@offload_law("master_weights", promise="training", when=lambda s: s._runs_alone and _has_masters(s))
+@law("offload.master_weights", kind="offload", promise="training", when=_has_masters)
 def master_weights(trial: EngineTrial) -> Iterator[Case]:
     """An optimizer with master weights steps and saves a float32 copy, as plain torch would."""
     scenarios = [_small_steps(name) for name in _OPTIMIZERS]
@@ -37,11 +36,11 @@ def master_weights(trial: EngineTrial) -> Iterator[Case]:
     return under_budgets(trial, scenarios)
 
 
-@rank_law("master_weights", promise="training", when=lambda s: s._several and _has_masters(s))
+@law("ranks.master_weights", kind="offload", on_ranks=True, promise="training", when=_has_masters)
 def master_weights_on_ranks(trial: EngineTrial) -> Iterator[Case]:
     """Master weights are stepped on each rank, and restored from a checkpoint at another size."""
     yield from on_each_size(trial, [_small_steps("AdamW")])
-    sizes = trial.subject._several
+    sizes = trial.adapter._several
     loading = Scenario("resume", loads, needs=("state_dict",), builds_on=[_small_steps("AdamW")])
     yield replace(loading.case(sizes[-1]), earlier=Case(program=saves, ranks=sizes[0]))
 

@@ -10,7 +10,6 @@ from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.findings import Refused, Wrong
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -20,6 +19,7 @@ from tensorlaws._kinds.offload.helpers import layers, loss
 from tensorlaws._kinds.offload.memory import mib
 from tensorlaws._kinds.offload.models import Layer, Net, linear, tokens, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 # Expressions that use 2 of the 32 matrices in ``p``, or as many of its rows. ``at`` says which.
 _PARTS = {
@@ -53,7 +53,7 @@ def _of_each_part(
     ]
 
 
-@offload_law("parts")
+@law("offload.parts", kind="offload")
 def parts(trial: EngineTrial) -> Iterator[Case]:
     """Using a part of a large weight gives the plain results, also after the weight changes."""
     budget = 5 * _WEIGHT // 2  # an engine may fetch a weight whole, with its gradient
@@ -87,7 +87,7 @@ def writes_parts(subject: Engine, part: Any) -> Steps:
     yield subject.infer(model, 2), subject.infer(model, 2)
 
 
-@offload_law("traffic", promise="budget", lanes=("sim",))
+@law("offload.traffic", kind="offload", promise="budget", lanes=("sim",))
 def traffic(trial: EngineTrial) -> Iterator[Case]:
     """A part of a weight is fetched without the rest, and clipping fetches no gradients.
 
@@ -114,7 +114,9 @@ def fetches_parts(subject: Engine, part: Any) -> None:
     with torch.no_grad():
         fetched, used = _uploaded(lambda: [model(x) for x in inputs]), len(inputs) * 8 * _USED
     if fetched > 2 * used:
-        raise Refused(f"{mib(fetched)} were fetched in order to use {mib(used)}", whole=True)
+        raise Refused(
+            f"{mib(fetched)} were fetched in order to use {mib(used)}", message_is_complete=True
+        )
 
 
 def clips(subject: Engine, clip: Any) -> None:
@@ -122,7 +124,7 @@ def clips(subject: Engine, clip: Any) -> None:
     loss(model(subject.batch())).backward()
     fetched = _uploaded(lambda: clip(model))
     if fetched > 32 * 32 * 4:  # there is room for norms, but not for gradients
-        raise Refused(f"clipping fetched {fetched} bytes", whole=True)
+        raise Refused(f"clipping fetched {fetched} bytes", message_is_complete=True)
 
 
 @scenario(budget=2**18)
@@ -135,5 +137,7 @@ def table_larger_than_budget(subject: Engine) -> Steps:
             output = subject.infer(model)
         check()
     except Wrong as excess:
-        raise Refused(f"the table is fetched whole: a check {excess}", whole=True) from None
+        raise Refused(
+            f"the table is fetched whole: a check {excess}", message_is_complete=True
+        ) from None
     yield output

@@ -8,7 +8,6 @@ from torch import nn
 from tensorlaws._core.case import Case
 from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._kinds.offload.cases import (
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -23,9 +22,10 @@ from tensorlaws._kinds.offload.helpers import (
 )
 from tensorlaws._kinds.offload.models import Layer, Net, linear, stack, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 
-@offload_law("races", lanes=ACCELERATORS)
+@law("offload.races", kind="offload", lanes=ACCELERATORS)
 def races(trial: EngineTrial) -> Iterator[Case]:
     """Nothing reads, writes or reuses memory while a copy to or from it may be in flight."""
     scenarios = scenarios_in(__name__)

@@ -11,7 +11,6 @@ from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
     Scenario,
     on_each_size,
-    rank_law,
     scenarios_in,
 )
 from tensorlaws._kinds.offload.catalog import ROW_BY_ROW
@@ -30,6 +29,7 @@ from tensorlaws._kinds.offload.laws import (
 from tensorlaws._kinds.offload.laws.layers import of_layer
 from tensorlaws._kinds.offload.models import Layer, Net, linear, tied
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 # Programs of other laws that yield nothing that depends on which rows a rank has.
 _BORROWED = (
@@ -71,7 +71,7 @@ penalty_in_loss error_in_backward two_models_in_one_graph step_in_backward
 """
 
 
-@rank_law("single_process")
+@law("ranks.single_process", kind="offload", on_ranks=True)
 def single_process(trial: EngineTrial) -> Iterator[Case]:
     """Every rank gets the outputs, gradients and weights of one process on the whole batch."""
     scenarios = [Scenario("own_inputs", own_inputs)]
@@ -90,10 +90,10 @@ def own_inputs(subject: Engine) -> Steps:
         yield model(subject.randn(subject.ranks, 4, 32)[subject.rank])
 
 
-@rank_law("checkpoint", promise="state_dict")
+@law("ranks.checkpoint", kind="offload", on_ranks=True, promise="state_dict")
 def resumes(trial: EngineTrial) -> Iterator[Case]:
     """Training resumes from a checkpoint at any world size, 1 included, with the same results."""
-    for saved_on, loaded_on in itertools.product([1, *trial.subject._several], repeat=2):
+    for saved_on, loaded_on in itertools.product([1, *trial.adapter._several], repeat=2):
         if (saved_on, loaded_on) != (1, 1):
             case = Scenario("checkpoints", loads, needs=("training",)).case(loaded_on)
             earlier = Case(program=saves, ranks=saved_on)

@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 from tensorlaws._core.case import Case
-from tensorlaws._core.findings import Unfit
+from tensorlaws._core.findings import NotExercised
 from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -20,9 +19,10 @@ from tensorlaws._kinds.offload.catalog import Expression
 from tensorlaws._kinds.offload.helpers import gradients, layers, loss, state, weights
 from tensorlaws._kinds.offload.models import Layer, Net, linear, scale, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 
-@offload_law("recovery")
+@law("offload.recovery", kind="offload")
 def recovery(trial: EngineTrial) -> Iterator[Case]:
     """After an error, an interrupt or a lack of memory, no weight is lost and work goes on."""
     yield from under_budgets(trial, scenarios_in(__name__))
@@ -43,7 +43,7 @@ def out_of_memory_in_inference(subject: Engine, counts: Any) -> Steps:
         failures += subject.runs_out_of_memory(model, after, torch.no_grad()(lambda: model(x)))
         yield subject.infer(model)
     if not failures:
-        raise Unfit("no allocation failed", whole=True)
+        raise NotExercised("no allocation failed", message_is_complete=True)
 
 
 def out_of_memory_in_training(subject: Engine, counts: Any) -> Steps:
@@ -54,7 +54,7 @@ def out_of_memory_in_training(subject: Engine, counts: Any) -> Steps:
         subject.train(model, optimizer)
     yield weights(model)
     if not failures:
-        raise Unfit("no allocation failed", whole=True)
+        raise NotExercised("no allocation failed", message_is_complete=True)
 
 
 def bad_input(subject: Engine) -> Steps:

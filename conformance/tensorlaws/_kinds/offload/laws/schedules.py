@@ -1,17 +1,18 @@
 """Drawn models, on which drawn steps are taken."""
 
-import functools
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hypothesis import strategies as st
+
 from tensorlaws._core.case import Case
-from tensorlaws._kinds.offload.cases import Scenario, offload_law, rank_law
+from tensorlaws._kinds.offload.cases import Scenario
 from tensorlaws._kinds.offload.catalog import ROW_BY_ROW, SMOOTH, WithModels
 from tensorlaws._kinds.offload.laws.layers import of_layer
 from tensorlaws._kinds.offload.models import BUDGET, ROOMY
 from tensorlaws._kinds.offload.side import EngineTrial
+from tensorlaws._laws import law
 
 
 class Step(NamedTuple):
@@ -83,40 +84,38 @@ class Schedule(WithModels):
         return "\n".join(lines)
 
 
-def _draw(
+@st.composite
+def _cases(
+    draw: st.DrawFn,
     trial: EngineTrial,
     op: str,
     catalog: Mapping[str, str],
     steps: Sequence[Step],
     ranks: int,
-    choices: random.Random,
 ) -> Case:
-    waives = trial.subject.waives
+    waives = trial.adapter.waives
     trains = "training" not in waives
-    allowed = [step for step in steps if step.needs not in waives]
-    layers = tuple(choices.choice(list(catalog)) for _ in range(choices.randint(1, 3)))
-    taken = tuple(
-        (choices.choice(allowed), choices.randrange(len(layers)))
-        for _ in range(choices.randint(0, 12))
-    )
-    schedule = Schedule(layers, choices.choice(_OPTIMIZERS) if trains else None, taken)
+    allowed = st.sampled_from([step for step in steps if step.needs not in waives])
+    layers = tuple(draw(st.lists(st.sampled_from(list(catalog)), min_size=1, max_size=3)))
+    taken = draw(st.lists(st.tuples(allowed, st.integers(0, len(layers) - 1)), max_size=12))
+    optimizer = draw(st.sampled_from(_OPTIMIZERS)) if trains else None
+    schedule = Schedule(layers, optimizer, tuple(taken))
     alone = tuple(of_layer(trial, name, catalog[name]) for name in layers)
     scenario = Scenario(
         op, schedule, needs=("training",) * trains, builds_on=alone, cause="schedules"
     )
-    return scenario.case(ranks, choices.choice(_BUDGETS))
+    return scenario.case(ranks, draw(st.sampled_from(_BUDGETS)))
 
 
-@offload_law("schedules")
+@law("offload.schedules", kind="offload")
 def schedules(trial: EngineTrial) -> Iterator[Case]:
     """Any order of forward, backward, step, evaluate, save and fail gives the plain results."""
     for op, steps in (("without_failures", _ALONE), ("with_failures", _ALONE + _FAILURES * 2)):
-        yield from trial.drawn(functools.partial(_draw, trial, op, SMOOTH, steps, 0), 15, op)
+        yield from trial.drawn(_cases(trial, op, SMOOTH, steps, 0), 18, op)
 
 
-@rank_law("schedules")
+@law("ranks.schedules", kind="offload", on_ranks=True)
 def rank_schedules(trial: EngineTrial) -> Iterator[Case]:
     """Any order of forward, backward, step and save, on all ranks, gives one process's results."""
-    for size in trial.subject._several:
-        draw = functools.partial(_draw, trial, "drawn", ROW_BY_ROW, _COMMON, size)
-        yield from trial.drawn(draw, 8, size)
+    for size in trial.adapter._several:
+        yield from trial.drawn(_cases(trial, "drawn", ROW_BY_ROW, _COMMON, size), 8, size)

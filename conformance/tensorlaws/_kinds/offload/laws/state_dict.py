@@ -8,7 +8,6 @@ from torch import nn
 
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -24,9 +23,10 @@ from tensorlaws._kinds.offload.models import (
     tied,
 )
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 
-@offload_law("state_dict", promise="state_dict")
+@law("offload.state_dict", kind="offload", promise="state_dict")
 def state_dict(trial: EngineTrial) -> Iterator[Case]:
     """A state dict holds the current weights, and loading one changes the model for good."""
     return under_budgets(trial, scenarios_in(__name__, "state_dict"))

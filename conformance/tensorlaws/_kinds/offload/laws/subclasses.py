@@ -10,7 +10,6 @@ from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.findings import Wrong
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -24,10 +23,11 @@ from tensorlaws._kinds.offload.laws.holdings import stages
 from tensorlaws._kinds.offload.memory import PADDING, mib, storage_counter
 from tensorlaws._kinds.offload.models import Layer, Net, linear, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 from tensorlaws._private.quantized import quantized
 
 
-@offload_law("subclasses", promise="subclasses")
+@law("offload.subclasses", kind="offload", promise="subclasses")
 def subclasses(trial: EngineTrial) -> Iterator[Case]:
     """A quantized weight, or one with attributes, acts as it does without the engine."""
     return under_budgets(trial, scenarios_in(__name__))
@@ -94,7 +94,9 @@ def quantized_size(subject: Engine) -> None:
         model(subject.batch(1, 252))
     held, data = count().total(), 24 * 252 * (252 + 4)
     if held > PADDING * data + subject.budget:
-        raise Wrong(f"{mib(held)} were held for weights stored in {mib(data)}", whole=True)
+        raise Wrong(
+            f"{mib(held)} were held for weights stored in {mib(data)}", message_is_complete=True
+        )
 
 
 class Scaled(nn.Parameter):

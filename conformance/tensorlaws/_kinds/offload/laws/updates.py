@@ -11,7 +11,6 @@ from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Within
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     scenario,
     scenarios_in,
     under_budgets,
@@ -20,6 +19,7 @@ from tensorlaws._kinds.offload.catalog import Expression
 from tensorlaws._kinds.offload.helpers import gradients, layers, loss, weights
 from tensorlaws._kinds.offload.models import ROOMY, Layer, Net, linear, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 # Adaptive ones get a large eps: with the usual one they turn rounding errors into whole steps.
 OPTIMIZERS = {
@@ -38,7 +38,7 @@ OPTIMIZERS = {
 _CUSTOM = ("DecaysEveryWeight", "AssignsData")
 
 
-@offload_law("updates", promise="training")
+@law("offload.updates", kind="offload", promise="training")
 def updates(trial: EngineTrial) -> Iterator[Case]:
     """Optimizers, clipping and changes to gradients give the plain weights."""
     optimizers = list(of_optimizers(trial))
@@ -63,7 +63,7 @@ def of_optimizers(trial: EngineTrial, implementations: bool = True) -> Iterator[
     for name, kind, options in made:
         inputs = {"kind": Expression(kind), "options": Expression(f"dict({options})")}
         yield Scenario(f"stock_{name}", with_stock_optimizer, inputs, ("training",))
-        if trial.subject.optimizer is not None:
+        if trial.adapter.optimizer is not None:
             yield Scenario(name, with_own_optimizer, inputs, ("training",))
 
 

@@ -8,7 +8,6 @@ import torch
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
     Scenario,
-    offload_law,
     under_budgets,
 )
 from tensorlaws._kinds.offload.catalog import Statement
@@ -19,6 +18,7 @@ from tensorlaws._kinds.offload.helpers import (
 )
 from tensorlaws._kinds.offload.models import Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
+from tensorlaws._laws import law
 
 # Statements that change the weight ``p`` of ``model``. Each moves its version counter.
 _WRITES = {
@@ -37,7 +37,7 @@ _WRITES = {
 _STEPS = ("SGD", "foreach_SGD", "foreach_Adam")  # which do nothing without a gradient
 
 
-@offload_law("writes", promise="access")
+@law("offload.writes", kind="offload", promise="access")
 def writes(trial: EngineTrial) -> Iterator[Case]:
     """However a weight is written, later passes see it and an older graph refuses its backward."""
     scenarios = [_write(op, between_passes, []) for op in _WRITES if op not in _STEPS]

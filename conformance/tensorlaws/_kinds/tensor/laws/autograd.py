@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from tensorlaws._core.case import Case, Group, Rules
+from tensorlaws._inputs.calls import Call, giving_one_tensor
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
-    giving_one_tensor,
-    tensor_law,
 )
-from tensorlaws._kinds.tensor.calls import Call
+from tensorlaws._laws import law
 
 WITH_FLAGS = Rules(flags=True)
 
@@ -61,7 +60,7 @@ def _differentiable_calls(cases: CaseBuilder) -> Iterator[Case]:
             yield gradient_case(cases, call, wrap, leaves)
 
 
-@tensor_law("autograd.gradients", _differentiable_calls, promise="gradients")
+@law("autograd.gradients", _differentiable_calls, promise="gradients")
 def gradients(call: Op, leaves: list[Tensor]) -> Yields:
     """Every operand gets plain torch's gradient, whichever of them are wrapped."""
     for leaf in leaves:
@@ -72,7 +71,7 @@ def gradients(call: Op, leaves: list[Tensor]) -> Yields:
     yield [leaf.grad for leaf in leaves]
 
 
-@tensor_law("autograd.frozen_operand", promise="gradients")
+@law("autograd.frozen_operand", promise="gradients")
 def frozen_operand(cases: CaseBuilder) -> Iterator[Case]:
     """Gradients flow past a frozen subject to the other operands, as in adapter training."""
     for call in cases.each(cases.computing):
@@ -86,7 +85,7 @@ def _pure_calls(cases: CaseBuilder) -> Iterator[Case]:
         yield cases.case(call, cases.as_weight(call), rules=WITH_FLAGS, cause="no_grad")
 
 
-@tensor_law("autograd.no_grad", _pure_calls, promise="gradients")
+@law("autograd.no_grad", _pure_calls, promise="gradients")
 def no_grad(call: Op, x: Tensor) -> Yields:
     """Under ``no_grad`` nothing is recorded, and the mode is the same after the call."""
     x.requires_grad_()
@@ -105,7 +104,7 @@ def _smooth_calls(cases: CaseBuilder) -> Iterator[Case]:
             yield cases.case(call, wrap, rules=WITH_FLAGS, simpler=first.copy)
 
 
-@tensor_law("autograd.double_backward", _smooth_calls, promise="gradients")
+@law("autograd.double_backward", _smooth_calls, promise="gradients")
 def double_backward(call: Op, x: Tensor) -> Yields:
     """The gradient of a gradient is right."""
     x.requires_grad_()
@@ -160,7 +159,7 @@ def write_to_result(x: Tensor) -> Yields:
     yield x.grad
 
 
-@tensor_law("autograd.bookkeeping", promise="gradients")
+@law("autograd.bookkeeping", promise="gradients")
 def bookkeeping(cases: CaseBuilder) -> Iterator[Case]:
     """Gradients accumulate, hooks run, and a write that would spoil a gradient raises."""
     [doubled] = cases.fitting("torch.mul(input=x, other=2)", [cases.shape])
@@ -184,7 +183,7 @@ def inner_needing_grad(tensor: Any) -> list[str]:
     return [name for name, t in inner.items() if isinstance(t, Tensor) and t.requires_grad]
 
 
-@tensor_law("autograd.inner_tensors", lambda cases: [cases.of_x(None)], promise="gradients")
+@law("autograd.inner_tensors", lambda cases: [cases.of_x(None)], promise="gradients")
 def inner_tensors(x: Tensor) -> Yields:
     """Autograd sees the outer tensor alone: no tensor inside it requires grad."""
     x.requires_grad_()

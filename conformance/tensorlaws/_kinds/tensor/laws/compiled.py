@@ -11,25 +11,23 @@ from torch import Tensor, nn
 
 from tensorlaws._core.case import Batch, Case, Group
 from tensorlaws._core.compare import Same
-from tensorlaws._core.findings import Unfit
-from tensorlaws._kinds.tensor import catalog
+from tensorlaws._core.findings import NotExercised
+from tensorlaws._inputs import catalog
+from tensorlaws._inputs.calls import Call, SeveralCalls, build, giving_one_tensor
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
-    combination_law,
-    giving_one_tensor,
     has_data,
-    tensor_law,
 )
-from tensorlaws._kinds.tensor.calls import Call, SeveralCalls, build
 from tensorlaws._kinds.tensor.laws.autograd import WITH_FLAGS, backward, floats_of, gradient_case
 from tensorlaws._kinds.tensor.laws.lifecycle import flattening
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.traits import traits_of
+from tensorlaws._laws import law
 from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
 
-_OPTIONS: dict[str, Any] = {"patience": 20, "lanes": ("cpu", "cuda"), "when": has_data}
+_OPTIONS: dict[str, Any] = {"time_factor": 20, "lanes": ("cpu", "cuda"), "when": has_data}
 _FEW_OPS = ("add", "clone", "copy", "linear", "sub", "sum", "t", "tanh", "to")
 
 
@@ -67,7 +65,7 @@ def traced_whole(subject: TensorSide, call: Op, x: Tensor, backend: str) -> Yiel
         subject.compile(call, backend=backend, fullgraph=True)(x)
     except Exception as error:
         why = "the compiler cannot trace the subject whole, so the quick profile compiles few ops"
-        raise Unfit(why, whole=True) from error
+        raise NotExercised(why, message_is_complete=True) from error
 
 
 def _what_tracing_needs(cases: CaseBuilder) -> list[Case]:
@@ -165,19 +163,19 @@ def _forward(cases: CaseBuilder, lines: list[str], dynamic: bool) -> Iterator[Ca
         yield from _batched(cases, calls, make, cases.alone)
 
 
-@combination_law("compile.static", **_OPTIONS)
+@law("compile.static", binds_requires=False, **_OPTIONS)
 def static(cases: CaseBuilder) -> Iterator[Case]:
     """Under ``torch.compile``, each op gives its eager result and makes its writes."""
     return _forward(cases, cases.everything, dynamic=False)
 
 
-@combination_law("compile.dynamic", **_OPTIONS)
+@law("compile.dynamic", binds_requires=False, **_OPTIONS)
 def dynamic(cases: CaseBuilder) -> Iterator[Case]:
     """Under ``torch.compile(dynamic=True)``, where sizes are symbols, each op is right too."""
     return _forward(cases, cases.pure, dynamic=True)
 
 
-@combination_law("compile.backward", promise="gradients", **_OPTIONS)
+@law("compile.backward", binds_requires=False, promise="gradients", **_OPTIONS)
 def gradients(cases: CaseBuilder) -> Iterator[Case]:
     """Under ``torch.compile``, each op gives the right gradients."""
     found = filter(None, map(giving_one_tensor, _one_call_of_each_op(cases, cases.pure)))
@@ -202,13 +200,15 @@ def reused(subject: TensorSide, call: Op, x: Tensor, other: Tensor, backend: str
     yield function(other)
 
 
-@combination_law(
-    "compile.reuse", **{**_OPTIONS, "when": lambda s: has_data(s) and bool(s.variants)}
+@law(
+    "compile.reuse",
+    binds_requires=False,
+    **{**_OPTIONS, "when": lambda s: has_data(s) and bool(s.variants)},
 )
 def reuse(cases: CaseBuilder) -> Iterator[Case]:
     """A function compiled for one configuration gives another configuration its own result."""
     calls = list(_one_call_of_each_op(cases, cases.pure))
-    for backend, number in itertools.product(_backends(cases), range(len(cases.subject.variants))):
+    for backend, number in itertools.product(_backends(cases), range(len(cases.adapter.variants))):
 
         def make(call: Any, wrap: tuple[str, ...], how: Any = (backend, number)) -> Case:
             inputs = {"backend": how[0], "other": call.operands["x"]}
@@ -236,7 +236,7 @@ def exported(subject: TensorSide, call: Op, operands: list[Tensor]) -> Yields:
     yield module(*others)
 
 
-@combination_law("compile.export", **_OPTIONS)
+@law("compile.export", binds_requires=False, **_OPTIONS)
 def export(cases: CaseBuilder) -> Iterator[Case]:
     """A module with the subject as its weight gives the same results after ``torch.export``."""
     # torch cannot export `.data` of a plain tensor either.
@@ -254,7 +254,7 @@ def _compiled_twice(cases: CaseBuilder) -> Iterator[Case]:
         yield cases.case(call, ("x", "y"), inputs=inputs, simpler=simpler.copy)
 
 
-@tensor_law("lifecycle.compile", _compiled_twice, patience=6)
+@law("lifecycle.compile", _compiled_twice, time_factor=6)
 def compiled_twice(subject: TensorSide, call: Op, x: Tensor, y: Tensor, backend: str) -> Yields:
     """A function compiled with ``aot_eager`` gives its eager result for each tensor in turn."""
     before = subject.saved_state(x)

@@ -9,17 +9,16 @@ from torch import Tensor
 
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.lane import WITH_DATA
+from tensorlaws._inputs.calls import INDICES, Call
+from tensorlaws._inputs.operands import SIZES, VALUES, Operand, in_each_layout
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
-    combination_law,
     has_data,
-    tensor_law,
 )
-from tensorlaws._kinds.tensor.calls import INDICES, Call
 from tensorlaws._kinds.tensor.laws.dispatch import calls_with_out
-from tensorlaws._kinds.tensor.operands import SIZES, VALUES, Operand, in_each_layout
+from tensorlaws._laws import law
 
 _IMAGES = (2, 3, 4, 4)  # the shape at which memory formats differ
 
@@ -34,7 +33,7 @@ def _wraps(cases: CaseBuilder, call: Call, varied: str) -> list[tuple[str, ...]]
     return positions if varied != "x" or not cases.trial.is_quick else positions[-1:]
 
 
-@tensor_law("layout.computed_values")
+@law("layout.computed_values")
 def computed_values(cases: CaseBuilder) -> Iterator[Case]:
     """An op gives the right result when any operand is sliced, permuted, expanded or negated."""
     # Each call, with the one layout that it is there for, or None for all.
@@ -55,7 +54,7 @@ def computed_values(cases: CaseBuilder) -> Iterator[Case]:
                         yield cases.varied(other, call, wrap, promises=promises)
 
 
-@combination_law("dispatch.sizes")
+@law("dispatch.sizes", binds_requires=False)
 def sizes(cases: CaseBuilder) -> Iterator[Case]:
     """An op gives the right result for empty, 0-d and large tensors, and for sizes of one."""
     for described, near in SIZES.items():
@@ -71,7 +70,7 @@ def sizes(cases: CaseBuilder) -> Iterator[Case]:
                     yield cases.varied(call, usual or call, wrap)
 
 
-@combination_law("dispatch.special_values", lanes=WITH_DATA, when=has_data)
+@law("dispatch.special_values", binds_requires=False, lanes=WITH_DATA, when=has_data)
 def special_values(cases: CaseBuilder) -> Iterator[Case]:
     """An op gives the right result for NaN, infinities, signed zeros and the dtype's extremes."""
     calls = list(cases.each(cases.everything))
@@ -92,7 +91,7 @@ def into_own_operand(call: Op, x: Tensor) -> Yields:
     yield x
 
 
-@combination_law("dispatch.shared_operands")
+@law("dispatch.shared_operands", binds_requires=False)
 def shared_operands(cases: CaseBuilder) -> Iterator[Case]:
     """An op is right when one tensor is two of its operands, or an operand and ``out``."""
     for call in cases.each(cases.everything):

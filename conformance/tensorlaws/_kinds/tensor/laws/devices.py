@@ -16,10 +16,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.compare import Same
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, has_no_data, tensor_law
-from tensorlaws._kinds.tensor.calls import Call
-from tensorlaws._kinds.tensor.operands import Operand
+from tensorlaws._inputs.calls import Call
+from tensorlaws._inputs.operands import Operand
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, has_no_data
 from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._laws import law
 from tensorlaws._private.tensor import TorchDispatchMode
 
 # x is on the accelerator, y on the host, and scalar is a 0-d tensor on the host.
@@ -78,7 +79,7 @@ def _placed(cases: CaseBuilder) -> Iterator[Case]:
     yield cases.of_x(gradient_device, "backward", **options)
 
 
-@tensor_law("devices.propagation", _placed, **_OPTIONS)
+@law("devices.propagation", _placed, **_OPTIONS)
 def propagation(
     subject: TensorSide, call: Op, x: Tensor, y: Tensor, scalar: Tensor, away: str, answer: str
 ) -> Yields:
@@ -87,7 +88,7 @@ def propagation(
     yield Same(str(call(x, y, scalar).device), answer)
 
 
-@tensor_law(
+@law(
     "devices.mixing",
     lambda cases: _mixed(cases, _ERRORS, rules=_MUST_RAISE, cause="mixing"),
     **_OPTIONS,
@@ -111,7 +112,7 @@ def _needing_values(cases: CaseBuilder) -> Iterator[Case]:
         yield cases.case(call, ("x",), **options)
 
 
-@tensor_law("devices.no_data", _needing_values, **_OPTIONS)
+@law("devices.no_data", _needing_values, **_OPTIONS)
 def no_data(call: Op) -> Yields:
     """What needs values that the subject lacks raises, and never passes in silence."""
     yield call()
@@ -122,7 +123,7 @@ def _sources(cases: CaseBuilder) -> Iterator[Case]:
         yield cases.of_x(None, inputs={"trained": trained}, wrap=(), raw=("x",), rules=_STATED)
 
 
-@tensor_law("devices.releases_data", _sources, **_OPTIONS)
+@law("devices.releases_data", _sources, **_OPTIONS)
 def releases_data(subject: TensorSide, x: Tensor, trained: bool) -> Yields:
     """A subject without data does not keep alive the memory of the tensor that it was made from."""
     storage = weakref.ref(x.requires_grad_(trained).untyped_storage())
@@ -160,7 +161,7 @@ def flops_of_attention(subject: TensorSide, x: Tensor, away: str) -> Yields:
     yield Same(counter.get_total_flops(), 4 * x.numel() * x.shape[-2])
 
 
-@tensor_law("devices.profilers", **_OPTIONS)
+@law("devices.profilers", **_OPTIONS)
 def profilers(cases: CaseBuilder) -> Iterator[Case]:
     """A mode that counts memory or FLOPs sees what it would see on the real device."""
     away = {"away": _accelerator(cases)}

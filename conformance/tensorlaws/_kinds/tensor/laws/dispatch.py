@@ -10,18 +10,18 @@ from torch import Tensor
 from tensorlaws._core.case import Case, Group, Rules
 from tensorlaws._core.compare import Same
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._kinds.tensor import catalog, opinfo
+from tensorlaws._inputs import catalog
+from tensorlaws._inputs.calls import Call, build, plain_result
+from tensorlaws._inputs.operands import Operand
+from tensorlaws._kinds.tensor import opinfo
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
     nothing_fits,
-    plain_result,
-    tensor_law,
 )
-from tensorlaws._kinds.tensor.calls import Call, build
-from tensorlaws._kinds.tensor.operands import Operand
 from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._laws import law
 
 OTHER_DTYPES = (
     *(torch.int64, torch.float16, torch.bool, torch.complex64, torch.bfloat16),
@@ -29,7 +29,7 @@ OTHER_DTYPES = (
 )
 
 
-@tensor_law("dispatch.opinfo")
+@law("dispatch.opinfo")
 def opinfo_samples(cases: CaseBuilder) -> Iterator[Case]:
     """Every op of OpInfo gives the right values, shape, dtype and structure, in each position."""
     for op, entries in cases.opinfo_ops().items():
@@ -38,7 +38,7 @@ def opinfo_samples(cases: CaseBuilder) -> Iterator[Case]:
         yield from found or [Case(op=op, program=nothing_fits)]
 
 
-@tensor_law("dispatch.own_shapes")
+@law("dispatch.own_shapes")
 def own_shapes(cases: CaseBuilder) -> Iterator[Case]:
     """Common ops give the right result at the subject's own shapes, in each position."""
     _demand_that_own_calls_run(cases)
@@ -47,7 +47,7 @@ def own_shapes(cases: CaseBuilder) -> Iterator[Case]:
 
 
 def _demand_that_own_calls_run(cases: CaseBuilder) -> None:
-    for line in cases.subject.calls:
+    for line in cases.adapter.calls:
         if not any(cases.fitting(line, cases.shapes)):
             call = build(line, cases.shape, cases.dtype)
             try:
@@ -56,7 +56,7 @@ def _demand_that_own_calls_run(cases: CaseBuilder) -> None:
                 )()
             except Exception as error:
                 problem = f"calls has {line!r}, which must run on plain CPU tensors too"
-                cases.subject._reject(f"{problem}, but raised {type(error).__name__}: {error}")
+                cases.adapter._reject(f"{problem}, but raised {type(error).__name__}: {error}")
 
 
 def _respelled(
@@ -67,7 +67,7 @@ def _respelled(
             yield cases.varied(other, call, wrap)
 
 
-@tensor_law("dispatch.spellings")
+@law("dispatch.spellings")
 def spellings(cases: CaseBuilder) -> Iterator[Case]:
     """A method, an alias, an ATen op, an operator and its reflection agree with the function."""
     yield from _respelled(cases, cases.each(cases.pure), Call.other_spellings)
@@ -75,7 +75,7 @@ def spellings(cases: CaseBuilder) -> Iterator[Case]:
         yield from _respelled(cases, cases.sampled(entry), lambda c: filter(None, [c.as_method()]))
 
 
-@tensor_law("dispatch.keyword_arguments")
+@law("dispatch.keyword_arguments")
 def keyword_arguments(cases: CaseBuilder) -> Iterator[Case]:
     """An argument means the same by keyword as by position."""
 
@@ -87,7 +87,7 @@ def keyword_arguments(cases: CaseBuilder) -> Iterator[Case]:
     return _respelled(cases, cases.each(cases.everything), by_keyword)
 
 
-@tensor_law("dispatch.negative_dims")
+@law("dispatch.negative_dims")
 def negative_dims(cases: CaseBuilder) -> Iterator[Case]:
     """A dimension counted from the end means the same as one counted from the start."""
 
@@ -122,7 +122,7 @@ def _writing(
     )
 
 
-@tensor_law("dispatch.in_place", promise="in-place")
+@law("dispatch.in_place", promise="in-place")
 def in_place(cases: CaseBuilder) -> Iterator[Case]:
     """An in-place op changes its first operand to the right values, and returns that operand."""
     for call in cases.each(cases.writes):
@@ -151,7 +151,7 @@ def calls_with_out(cases: CaseBuilder, calls: Iterable[Call]) -> Iterator[tuple[
             yield call, result.tensor
 
 
-@tensor_law("dispatch.out", promise="in-place")
+@law("dispatch.out", promise="in-place")
 def out(cases: CaseBuilder) -> Iterator[Case]:
     """An op given ``out=`` writes its result there, and returns that tensor."""
     calls = cases.each_and_sampled(cases.computing, lambda entry: entry.supports_out)
@@ -161,7 +161,7 @@ def out(cases: CaseBuilder) -> Iterator[Case]:
             yield _writing(cases, into, call, wrap, "out=")
 
 
-@tensor_law("dispatch.dtypes")
+@law("dispatch.dtypes")
 def dtypes(cases: CaseBuilder) -> Iterator[Case]:
     """Ops are right for integer, half, double, bool and complex tensors too."""
     trial = cases.trial
@@ -180,7 +180,7 @@ def dtypes(cases: CaseBuilder) -> Iterator[Case]:
     return (cases.alone(call, wrap) for call in calls for wrap in cases.main_positions(call))
 
 
-@tensor_law("dispatch.promotion")
+@law("dispatch.promotion")
 def promotion(cases: CaseBuilder) -> Iterator[Case]:
     """Operands of different dtypes, 0-d tensors and Python numbers promote as in plain torch."""
     pairs = itertools.permutations(OTHER_DTYPES, 2)
@@ -200,7 +200,7 @@ def _random_calls(cases: CaseBuilder) -> Iterator[Case]:
     return (cases.case(c, ("x",), simpler=None, cause="random") for c in cases.each(catalog.RANDOM))
 
 
-@tensor_law("dispatch.random", _random_calls, lanes=WITH_DATA)
+@law("dispatch.random", _random_calls, lanes=WITH_DATA)
 def random(call: Op) -> Yields:
     """From one seed, a random op gives plain torch's numbers, and new ones when called again."""
     torch.manual_seed(7)
@@ -223,7 +223,7 @@ def _rejected_calls(cases: CaseBuilder) -> Iterator[Case]:
             yield cases.case(call, wrap, rules=Rules(raises=True), simpler=None, cause=cause)
 
 
-@tensor_law("dispatch.errors", _rejected_calls)
+@law("dispatch.errors", _rejected_calls)
 def errors(call: Op) -> Yields:
     """A call that plain torch rejects raises, and gives no result."""
     yield call()
@@ -236,7 +236,7 @@ def _pure_calls(cases: CaseBuilder) -> Iterator[Case]:
             yield cases.case(call, wrap, inputs={"operands": names})
 
 
-@tensor_law("dispatch.inputs_unchanged", _pure_calls)
+@law("dispatch.inputs_unchanged", _pure_calls)
 def inputs_unchanged(subject: TensorSide, call: Op, operands: list[Tensor]) -> Yields:
     """A call that does not mutate leaves its operands, and their extra state, as they were."""
     before = subject.saved_state(operands[0])
@@ -261,7 +261,7 @@ def _calls_with_strangers(cases: CaseBuilder) -> Iterator[Case]:
         yield cases.case(call, ("x",), raw=("y",), simpler=None, cause="deferring")
 
 
-@tensor_law("dispatch.defers", _calls_with_strangers)
+@law("dispatch.defers", _calls_with_strangers)
 def defers(call: Op, x: Tensor, y: Tensor) -> Yields:
     """Beside a subclass that it does not know, the subject lets that subclass handle the call."""
     stranger = y.as_subclass(Foreign)

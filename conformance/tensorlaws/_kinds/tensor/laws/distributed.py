@@ -7,16 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tensorlaws._core.case import Case
+from tensorlaws._inputs.calls import build
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Yields,
-    combination_law,
     has_data,
 )
-from tensorlaws._kinds.tensor.calls import build
 from tensorlaws._kinds.tensor.laws.autograd import backward, gradient_case
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.subject import TensorSubject
+from tensorlaws._laws import law
 
 
 def _can_join_a_group(subject: TensorSubject) -> bool:
@@ -50,7 +50,7 @@ def _frozen_and_trained(cases: CaseBuilder) -> list[Case]:
     return found
 
 
-@combination_law("distributed.ddp", _frozen_and_trained, **_OPTIONS)
+@law("distributed.ddp", _frozen_and_trained, binds_requires=False, **_OPTIONS)
 def ddp(subject: TensorSide, x: Tensor, a: Tensor, b: Tensor, trained: bool) -> Yields:
     """Under DistributedDataParallel, a layer gives one process's output and gradients."""
     layer = Layer(x, b, trained)
@@ -66,7 +66,7 @@ def whole(tensor: Any) -> Any:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-@combination_law("distributed.fsdp2", _frozen_and_trained, **_OPTIONS)
+@law("distributed.fsdp2", _frozen_and_trained, binds_requires=False, **_OPTIONS)
 def fsdp2(subject: TensorSide, x: Tensor, a: Tensor, b: Tensor, trained: bool) -> Yields:
     """Sharded by FSDP2, a layer gives one process's output and gradients, on each pass."""
     layer = Layer(x, b, trained)
@@ -91,7 +91,7 @@ def _placements(cases: CaseBuilder) -> list[Case]:
     return found
 
 
-@combination_law("distributed.dtensor", _placements, **_OPTIONS)
+@law("distributed.dtensor", _placements, binds_requires=False, **_OPTIONS)
 def dtensor(subject: TensorSide, x: Tensor, a: Tensor, sharded: bool) -> Yields:
     """As the local part of a DTensor, the subject keeps its values and computes rightly."""
     if not subject.is_plain:

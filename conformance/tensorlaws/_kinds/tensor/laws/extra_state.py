@@ -12,19 +12,17 @@ from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.compare import Same
 from tensorlaws._core.findings import Refused, summary
 from tensorlaws._core.lane import WITH_DATA
+from tensorlaws._inputs.calls import Call, by_op, giving_one_tensor
 from tensorlaws._kinds.tensor import opinfo
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
-    combination_law,
-    giving_one_tensor,
     nothing_fits,
-    tensor_law,
 )
-from tensorlaws._kinds.tensor.calls import Call, by_op
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.subject import TensorSubject
+from tensorlaws._laws import law
 
 _OWN_FAULT = Rules(inheritable=False)  # no control has state
 _CASTS = ["x.float()", "x.double()", "x.bfloat16()", "x.cpu()"]
@@ -40,7 +38,7 @@ def _calls(cases: CaseBuilder) -> Iterator[Case]:
             yield cases.case(found[0], wrap, rules=_OWN_FAULT, cause="state is lost")
 
 
-@tensor_law("dispatch.whole_results", _calls, when=_has_state)
+@law("dispatch.whole_results", _calls, when=_has_state)
 def whole_results(subject: TensorSide, call: Op, x: Tensor) -> Yields:
     """A result is a plain tensor, or else a subject with all the state that its type needs."""
     result = call()
@@ -49,13 +47,13 @@ def whole_results(subject: TensorSide, call: Op, x: Tensor) -> Yields:
 
 def _kept_calls(cases: CaseBuilder) -> Iterator[Case]:
     lines = by_op(cases.everything, _CASTS)
-    for op in filter(cases.trial.wants, cases.subject.keeps):
+    for op in filter(cases.trial.wants, cases.adapter.keeps):
         calls = [
             c for call in cases.each(lines.get(op, [])) for c in [call, *call.other_spellings()]
         ]
         if op not in lines:
             if op not in opinfo.entries():
-                cases.subject._reject(
+                cases.adapter._reject(
                     f"keeps names {op!r}, which is no op: reports show their names"
                 )
             calls = [call for entry in opinfo.entries()[op] for call in cases.sampled(entry, 3)]
@@ -71,7 +69,7 @@ def _kept(cases: CaseBuilder, call: Call) -> Case:
     return cases.case(call, wrap, rules=_OWN_FAULT, cause=f"{call.op} loses state")
 
 
-@tensor_law("dispatch.keeps", _kept_calls, when=lambda subject: bool(subject.keeps))
+@law("dispatch.keeps", _kept_calls, when=lambda subject: bool(subject.keeps))
 def keeps(subject: TensorSide, call: Op, x: Tensor) -> Yields:
     """An op that ``keeps`` names gives the subject's class, with the state of its operand.
 
@@ -108,10 +106,10 @@ def write_to_variant(subject: TensorSide, call: Op, x: Tensor) -> Yields:
     yield x
 
 
-@combination_law("dispatch.variants", when=lambda subject: bool(subject.variants))
+@law("dispatch.variants", binds_requires=False, when=lambda subject: bool(subject.variants))
 def variants(cases: CaseBuilder) -> Iterator[Case]:
     """Ops are right for each of the other configurations, alone and mixed with the first."""
-    numbers = range(len(cases.subject.variants))
+    numbers = range(len(cases.adapter.variants))
     for call, number in itertools.product(cases.each(cases.everything), numbers):
         others = [n for n, value in call.inputs.items() if n != "x" and cases.accepts(value)]
 
@@ -133,7 +131,7 @@ def _x_alone(cases: CaseBuilder) -> list[Case]:
     return [cases.of_x(None, rules=_OWN_FAULT)]
 
 
-@tensor_law("lifecycle.set_state", _x_alone, lanes=WITH_DATA, when=_has_state)
+@law("lifecycle.set_state", _x_alone, lanes=WITH_DATA, when=_has_state)
 def set_state(subject: TensorSide, x: Tensor) -> Yields:
     """Assigning to an attribute that is part of the extra state changes that state."""
     attributes = {k: v for k, v in subject.state(x).items() if getattr(x, k, None) is v}

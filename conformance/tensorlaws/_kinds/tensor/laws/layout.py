@@ -1,51 +1,48 @@
 """Strides, storage offsets and aliasing are those of plain torch."""
 
-import random
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from hypothesis import strategies as st
 from torch import Tensor
 
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._kinds.tensor import catalog
+from tensorlaws._inputs import catalog
+from tensorlaws._inputs.calls import INDICES, Call, build, giving_one_tensor, op_of
+from tensorlaws._inputs.operands import LAZY_BITS, Layout, Operand, in_each_layout
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
-    combination_law,
-    giving_one_tensor,
     has_data,
     has_no_data,
     nothing_fits,
-    tensor_law,
 )
-from tensorlaws._kinds.tensor.calls import INDICES, Call, build
-from tensorlaws._kinds.tensor.laws.wrapping import draw_operand, wrap_strides
-from tensorlaws._kinds.tensor.operands import LAZY_BITS, Layout, Operand, in_each_layout
+from tensorlaws._kinds.tensor.laws.wrapping import wrap_strides
 from tensorlaws._kinds.tensor.opinfo import Sample
+from tensorlaws._laws import law
 
 
 def _views_in_any_layout(cases: CaseBuilder) -> Iterator[Case]:
+    def case(line: str, x: Operand) -> Case:
+        found = giving_one_tensor(build(line, x.shape, x.dtype))
+        if found is None:
+            return Case(op=op_of(line), program=nothing_fits)
+        simpler = [
+            cases.alone(found[0], ("x",)),
+            Case({"x": x}, ("x",), program=wrap_strides, cause="wrap"),
+        ]
+        return cases.case(found[0].having(x=x), ("x",), simpler=simpler.copy, cause="view strides")
+
+    operands = cases.operands_in_any_layout()
     for op, lines in cases.wanted(catalog.VIEWS).items():
-
-        def draw(choices: random.Random, op: str = op, lines: list[str] = lines) -> Case:
-            x = draw_operand(cases, choices)
-            found = giving_one_tensor(build(choices.choice(lines), x.shape, x.dtype))
-            if found is None:
-                return Case(op=op, program=nothing_fits)
-            simpler = [
-                cases.alone(found[0], ("x",)),
-                Case({"x": x}, ("x",), program=wrap_strides, cause="wrap"),
-            ]
-            view = found[0].having(x=x)
-            return cases.case(view, ("x",), simpler=simpler.copy, cause="view strides")
-
-        yield from cases.trial.drawn(draw, 12 + len(lines), op)
+        views = st.builds(case, st.sampled_from(lines), operands)
+        yield from cases.trial.drawn(views, 14 + len(lines), op)
 
 
-@tensor_law("layout.view_strides", _views_in_any_layout, promise="strides")
+@law("layout.view_strides", _views_in_any_layout, promise="strides")
 def view_strides(call: Op) -> Yields:
     """A view has exactly the strides and storage offset that plain torch gives it."""
     view = call()
@@ -58,7 +55,7 @@ def view_strides(call: Op) -> Yields:
 _NEED_DENSE_ROWS = {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
 
 
-@tensor_law("layout.computed_strides", promise="strides")
+@law("layout.computed_strides", promise="strides")
 def computed_strides(cases: CaseBuilder) -> Iterator[Case]:
     """A computed result has plain torch's strides, but for those of size-1 and empty dimensions."""
     pairs: list[tuple[Call, Call]] = []
@@ -116,13 +113,13 @@ def _call_then_write(cases: CaseBuilder, lines: list[str], cause: str | None) ->
                 )
 
 
-@tensor_law("layout.view_aliases", promise="aliasing", lanes=WITH_DATA, when=has_data)
+@law("layout.view_aliases", promise="aliasing", lanes=WITH_DATA, when=has_data)
 def view_aliases(cases: CaseBuilder) -> Iterator[Case]:
     """A write through a view shows in its base, and a write to the base shows in the view."""
     return _call_then_write(cases, catalog.VIEWS, "aliasing")
 
 
-@tensor_law("layout.copies_do_not_alias", promise="in-place", lanes=WITH_DATA, when=has_data)
+@law("layout.copies_do_not_alias", promise="in-place", lanes=WITH_DATA, when=has_data)
 def copies_do_not_alias(cases: CaseBuilder) -> Iterator[Case]:
     """A write to a copy does not show in its source, nor the other way round."""
     return _call_then_write(cases, catalog.COPIES, None)
@@ -133,7 +130,7 @@ def _views_and_copies(cases: CaseBuilder) -> Iterator[Case]:
         yield cases.case(call, cases.positions(call)[0], cause="aliasing")
 
 
-@tensor_law("layout.view_storage", _views_and_copies, promise="aliasing", when=has_no_data)
+@law("layout.view_storage", _views_and_copies, promise="aliasing", when=has_no_data)
 def view_storage(call: Op, x: Tensor) -> Yields:
     """Without data, a view shares the storage of its base, and a copy does not."""
     yield call().untyped_storage() is x.untyped_storage()
@@ -149,7 +146,7 @@ def conjugated_operand(call: Op, z: Tensor) -> Yields:
     yield call(conjugated)
 
 
-@combination_law("layout.conj_and_neg_bits")
+@law("layout.conj_and_neg_bits", binds_requires=False)
 def conj_and_neg_bits(cases: CaseBuilder) -> Iterator[Case]:
     """Lazy conjugation and negation are reported, and count in what is computed from them."""
     z = Operand(cases.shape, torch.complex64)
@@ -178,10 +175,10 @@ def resizes_out(x: Tensor, out: Tensor) -> Yields:
     yield out
 
 
-@tensor_law("layout.reshape_in_place", promise="in-place")
+@law("layout.reshape_in_place", promise="in-place")
 def reshape_in_place(cases: CaseBuilder) -> Iterator[Case]:
     """``t_``, ``squeeze_``, ``resize_``, ``out=`` and their like change the tensor's own shape."""
-    rules = Rules(strides="strides" not in cases.subject.waives)
+    rules = Rules(strides="strides" not in cases.adapter.waives)
     for call in cases.at_each_shape(catalog.RESHAPES):
         promises = ("strides",) if call.op in ("as_strided", "resize", "set") else ()
         wrap = cases.positions(call)[0]

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from tensorlaws._core.case import NAMES, Case, Rules
 from tensorlaws._core.compare import Same
-from tensorlaws._core.findings import Unfit
-from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, tensor_law
-from tensorlaws._kinds.tensor.calls import Call, build
-from tensorlaws._kinds.tensor.operands import Device, Operand
+from tensorlaws._core.findings import NotExercised
+from tensorlaws._inputs.calls import Call, build
+from tensorlaws._inputs.operands import Device, Operand
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields
 from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._laws import law
 
 
 def reload(value: Any, *allowed: type, map_location: Any = None) -> Any:
@@ -32,7 +33,7 @@ def reload(value: Any, *allowed: type, map_location: Any = None) -> Any:
 def rebuild(x: Any) -> Any:
     """Take a tensor apart and put it together by the flatten protocol."""
     if not hasattr(x, "__tensor_flatten__"):
-        raise Unfit("the subject has no __tensor_flatten__", whole=True)
+        raise NotExercised("the subject has no __tensor_flatten__", message_is_complete=True)
     names, context = x.__tensor_flatten__()
     inner = {name: getattr(x, name) for name in names}
     return type(x).__tensor_unflatten__(inner, context, x.size(), x.stride())
@@ -112,13 +113,13 @@ def transfers(
             yield cases.case(step(code, x or cases.x), ("x",), **options)
 
 
-@tensor_law("lifecycle.to_dtype")
+@law("lifecycle.to_dtype")
 def to_dtype(cases: CaseBuilder) -> Iterator[Case]:
     """Every spelling of a cast gives the new dtype, and keeps the values and the extra state."""
     return transfers(cases, _CASTS, converted, cause="casts")
 
 
-@tensor_law("lifecycle.to_device", packed=True)
+@law("lifecycle.to_device", packed=True)
 def to_device(cases: CaseBuilder) -> Iterator[Case]:
     """Every spelling of a move to ``meta``, or to where it already is, takes all of the tensor."""
     table = {
@@ -129,7 +130,7 @@ def to_device(cases: CaseBuilder) -> Iterator[Case]:
     return transfers(cases, table, converted, cause="moves")
 
 
-@tensor_law("lifecycle.clone_and_detach")
+@law("lifecycle.clone_and_detach")
 def clone_and_detach(cases: CaseBuilder) -> Iterator[Case]:
     """``clone``, ``detach`` and ``.data`` keep the values and the extra state."""
     return transfers(cases, {"clone": ["x.clone()"], "detach": ["x.detach()"], "data": ["x.data"]})
@@ -158,28 +159,28 @@ def copy_requires_grad(x: Tensor) -> Yields:
 
 def _unless_it_has_state(cases: CaseBuilder) -> Rules:
     """torch cannot do this for a bare subclass, but one with state is meant to be kept."""
-    return Rules(inheritable=cases.subject.state is None)
+    return Rules(inheritable=cases.adapter.state is None)
 
 
-@tensor_law("lifecycle.deepcopy", packed=True)
+@law("lifecycle.deepcopy", packed=True)
 def deepcopy(cases: CaseBuilder) -> Iterator[Case]:
     """``copy.deepcopy`` gives a whole copy that shares nothing with its source."""
     table = {"deepcopy": ["copy.deepcopy(x)", "copy.deepcopy([x, x])[1]"], "copy": ["copy.copy(x)"]}
     found = list(transfers(cases, table, rules=_unless_it_has_state(cases), cause="deepcopy"))
     yield from found
     yield cases.of_x(independent, "independent", simpler=found[:1].copy)
-    if cases.subject.module is None:
+    if cases.adapter.module is None:
         options = {"rules": Rules(flags=True), "promises": ("gradients",)}
         yield cases.of_x(copy_requires_grad, "requires_grad", simpler=found[:1].copy, **options)
 
 
-@tensor_law("lifecycle.pickle", packed=True)
+@law("lifecycle.pickle", packed=True)
 def pickled(cases: CaseBuilder) -> Iterator[Case]:
     """Pickling and unpickling gives a whole copy."""
     return transfers(cases, {"pickle": ["pickle.loads(pickle.dumps(x))"]}, cause="pickle")
 
 
-@tensor_law("lifecycle.save")
+@law("lifecycle.save")
 def save(cases: CaseBuilder) -> Iterator[Case]:
     """What ``torch.save`` writes loads whole with ``weights_only=True``."""
     codes = ["reload(x, type(x))", "reload({'weight': x}, type(x))['weight']"]
@@ -195,7 +196,7 @@ def _parameters(cases: CaseBuilder) -> Iterator[Case]:
     yield cases.of_x(None, inputs={"trained": True}, simpler=simpler, promises=("gradients",))
 
 
-@tensor_law("lifecycle.parameter", _parameters)
+@law("lifecycle.parameter", _parameters)
 def parameter(subject: TensorSide, x: Tensor, trained: bool) -> Yields:
     """``nn.Parameter`` of the subject is a parameter with its values and its extra state."""
     before = subject.saved_state(x)
@@ -211,12 +212,12 @@ def with_layer(cases: CaseBuilder, program: Any, op: str, **fields: Any) -> Case
     """A case whose program gets ``a``, an input for a layer that has ``x`` as its weight."""
     inputs = {"a": cases.operand((3, *cases.shape[-1:])), **fields.pop("inputs", {})}
     linear = build("F.linear(input=a, weight=x)", cases.shape, cases.dtype)
-    simpler = [] if cases.subject.module else [cases.alone(linear, ("x",))]
+    simpler = [] if cases.adapter.module else [cases.alone(linear, ("x",))]
     simpler += fields.pop("simpler", [])
     return cases.of_x(program, op, inputs=inputs, ops=("linear",), simpler=simpler.copy, **fields)
 
 
-@tensor_law("lifecycle.layer", lambda cases: [with_layer(cases, None, "linear")], packed=True)
+@law("lifecycle.layer", lambda cases: [with_layer(cases, None, "linear")], packed=True)
 def in_layer(subject: TensorSide, x: Tensor, a: Tensor) -> Yields:
     """A linear layer with the subject as its weight computes the right result, each time."""
     layer = subject.linear(x)
@@ -247,7 +248,7 @@ def converted_layer_computes(subject: TensorSide, call: Op, x: Tensor, a: Tensor
     yield layer(a)
 
 
-@tensor_law("lifecycle.module_to", packed=True)
+@law("lifecycle.module_to", packed=True)
 def module_to(cases: CaseBuilder) -> Iterator[Case]:
     """``Module.to`` and its kin cast and move the weight with its extra state."""
     table = {
@@ -255,7 +256,7 @@ def module_to(cases: CaseBuilder) -> Iterator[Case]:
         "half": ["x.half()", "x.to(dtype=torch.bfloat16)"],
         "to": ["x.to(device)", "x.to(device).to(device)", "x.to('meta')", "x.to(device='meta')"],
     }
-    is_packed = cases.subject.module is not None
+    is_packed = cases.adapter.module is not None
     if is_packed:  # such weights are for models of low precision
         del table["double"]
     for op, codes in table.items():
@@ -323,7 +324,7 @@ def by_deepcopy(target: nn.Module, source: nn.Module, kind: type) -> nn.Module:
     return copy.deepcopy(source)
 
 
-@tensor_law("lifecycle.state_dict", packed=True)
+@law("lifecycle.state_dict", packed=True)
 def state_dict(cases: CaseBuilder) -> Iterator[Case]:
     """Loading one layer's ``state_dict`` into another brings the values and the extra state."""
     loads = {
@@ -333,7 +334,7 @@ def state_dict(cases: CaseBuilder) -> Iterator[Case]:
         "deepcopy": by_deepcopy,
     }
     simpler = {"file": list(pickled(cases)), "deepcopy": list(deepcopy(cases))[:1]}
-    if cases.subject.module is None:
+    if cases.adapter.module is None:
         loads["buffer"] = by_copy
         copying = build("copy: x.copy_(other=y)", cases.shape, cases.dtype)
         simpler["copy"] = simpler["buffer"] = [cases.alone(copying, ("x", "y"))]
@@ -353,7 +354,7 @@ def _assignments(cases: CaseBuilder) -> Iterator[Case]:
         yield cases.of_x(None, inputs={"y": y}, wrap=("x", "y"))
 
 
-@tensor_law("lifecycle.set_data", _assignments, promise="in-place")
+@law("lifecycle.set_data", _assignments, promise="in-place")
 def set_data(subject: TensorSide, x: Tensor, y: Tensor) -> Yields:
     """``x.data = y`` gives x the values, the shape and the extra state of y."""
     before = subject.saved_state(y)
@@ -367,7 +368,7 @@ def flattening(cases: CaseBuilder) -> Case:
     return cases.of_x(flatten, "flatten", cause="flatten")
 
 
-@tensor_law("lifecycle.flatten", lambda cases: [flattening(cases)])
+@law("lifecycle.flatten", lambda cases: [flattening(cases)])
 def flatten(subject: TensorSide, x: Tensor) -> Yields:
     """``__tensor_unflatten__`` of what ``__tensor_flatten__`` gives is the same tensor."""
     before = subject.saved_state(x)

@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from tensorlaws._core.case import Case, Group
 from tensorlaws._core.lane import WITH_DATA
+from tensorlaws._inputs.calls import build
+from tensorlaws._inputs.operands import Operand
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Yields,
-    combination_law,
     has_data,
 )
-from tensorlaws._kinds.tensor.calls import build
 from tensorlaws._kinds.tensor.laws.autograd import gradient_case
 from tensorlaws._kinds.tensor.laws.lifecycle import reload, state_dict
-from tensorlaws._kinds.tensor.operands import Operand
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.subject import TensorSubject
+from tensorlaws._laws import law
 
 _LAYERS = ("query", "key", "value", "up", "head")
 
@@ -90,7 +90,7 @@ def _is_precise(subject: TensorSubject) -> bool:
     return has_data(subject) and not {"linear", "*"} & subject.tolerance.keys()
 
 
-@combination_law("models.transformer", packed=True, lanes=WITH_DATA, when=_is_precise)
+@law("models.transformer", binds_requires=False, packed=True, lanes=WITH_DATA, when=_is_precise)
 def transformer(cases: CaseBuilder) -> Iterator[Case]:
     """With the subject as its weights, a small transformer generates, trains, saves and loads."""
     if len(cases.shape) != 2 or min(cases.shape) < 2 or cases.dtype != torch.float32:
@@ -98,7 +98,7 @@ def transformer(cases: CaseBuilder) -> Iterator[Case]:
     tokens = Operand((2, 5), torch.int64, pattern=(0, 1, 1, 0, 1, 0, 0))
     inputs = {**dict.fromkeys(_LAYERS, cases.x), "table": cases.x, "tokens": tokens}
     linear = build("F.linear(input=batch, weight=x)", cases.shape, cases.dtype)
-    is_packed = cases.subject.module is not None
+    is_packed = cases.adapter.module is not None
 
     def case(op: str, program: Any, simpler: list[Case], *promises: str, **more: Any) -> Case:
         given = {**inputs, "weights": Group(_LAYERS), **more}

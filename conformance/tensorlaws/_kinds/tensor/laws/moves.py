@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.compare import Same
-from tensorlaws._core.findings import Unfit
+from tensorlaws._core.findings import NotExercised
 from tensorlaws._core.lane import ACCELERATORS
-from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data, tensor_law
+from tensorlaws._inputs.operands import in_each_layout
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data
 from tensorlaws._kinds.tensor.laws.lifecycle import (
     TO_DEVICE,
     TO_DEVICE_BY_KEYWORD,
@@ -20,8 +21,8 @@ from tensorlaws._kinds.tensor.laws.lifecycle import (
     transfers,
     with_layer,
 )
-from tensorlaws._kinds.tensor.operands import in_each_layout
 from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._laws import law
 
 _DOWN = [code.format("'cpu'") for code in TO_DEVICE + TO_DEVICE_BY_KEYWORD] + ["x.cpu()"]
 _UP = [code.format("device") for code in TO_DEVICE + TO_DEVICE_BY_KEYWORD]
@@ -53,7 +54,7 @@ def moved_layer_computes(subject: TensorSide, x: Tensor, a: Tensor) -> Yields:
     yield subject.linear(x).to("cpu").to(subject.device)(a.to(subject.device))
 
 
-@tensor_law("moves.whole", packed=True, lanes=ACCELERATORS)
+@law("moves.whole", packed=True, lanes=ACCELERATORS)
 def whole(cases: CaseBuilder) -> Iterator[Case]:
     """Every spelling of a move, in both directions, takes the values and the extra state."""
     host = replace(cases.x, on_host=True)
@@ -64,11 +65,11 @@ def whole(cases: CaseBuilder) -> Iterator[Case]:
     moved = cases.of_x(module_moved, "module", cause="moves")
     yield moved
     yield with_layer(cases, moved_layer_computes, "module", simpler=[moved], cause="moves")
-    if cases.subject.module is None:
+    if cases.adapter.module is None:
         yield from transfers(cases, {"map_location": ["reload(x, type(x), map_location='cpu')"]})
 
 
-@tensor_law("moves.layout", promise="strides", lanes=ACCELERATORS)
+@law("moves.layout", promise="strides", lanes=ACCELERATORS)
 def layout(cases: CaseBuilder) -> Iterator[Case]:
     """A move gives the strides that plain torch gives: dense ones are kept, and gaps closed."""
     for dense in map(cases.operand, cases.shapes):
@@ -87,7 +88,7 @@ def _tensor_and_module(cases: CaseBuilder) -> list[Case]:
     return [_from_host(cases, op, in_module=op == "module") for op in ("tensor", "module")]
 
 
-@tensor_law("moves.no_stray_copy", _tensor_and_module, True, has_data, lanes=ACCELERATORS)
+@law("moves.no_stray_copy", _tensor_and_module, packed=True, when=has_data, lanes=ACCELERATORS)
 def no_stray_copy(subject: TensorSide, x: Any, in_module: bool) -> Yields:
     """Once a tensor or its module has moved to the host, nothing of it stays on the device."""
     start = subject.trial.lane.allocated()
@@ -100,7 +101,7 @@ def _each_allocation(cases: CaseBuilder) -> list[Case]:
     return [_from_host(cases, None, after=after) for after in range(4)]
 
 
-@tensor_law("moves.out_of_memory", _each_allocation, True, has_data, lanes=ACCELERATORS)
+@law("moves.out_of_memory", _each_allocation, packed=True, when=has_data, lanes=ACCELERATORS)
 def out_of_memory(subject: TensorSide, x: Tensor, after: int) -> Yields:
     """A move that runs out of memory, at any of its allocations, leaves the tensor whole."""
     before = subject.saved_state(x)
@@ -108,7 +109,7 @@ def out_of_memory(subject: TensorSide, x: Tensor, after: int) -> Yields:
     with contextlib.suppress(torch.OutOfMemoryError), failing as shortage:
         x.to(subject.device)
     if not (shortage.failed or subject.is_plain):
-        raise Unfit("no allocation failed", whole=True)
+        raise NotExercised("no allocation failed", message_is_complete=True)
     yield x
     yield Same(subject.state(x), before)
     yield subject.misplaced_state(x)

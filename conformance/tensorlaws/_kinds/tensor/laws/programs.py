@@ -2,23 +2,29 @@
 
 import functools
 import itertools
-import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from hypothesis import strategies as st
+
 from tensorlaws._core.case import Case, Rules
-from tensorlaws._kinds.tensor import catalog
+from tensorlaws._inputs import catalog
+from tensorlaws._inputs.calls import (
+    Call,
+    SeveralCalls,
+    build,
+    giving_one_tensor,
+    op_of,
+    plain_result,
+)
+from tensorlaws._inputs.operands import Operand, in_each_layout
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
-    combination_law,
-    giving_one_tensor,
     nothing_fits,
-    plain_result,
     wrapping_of,
 )
-from tensorlaws._kinds.tensor.calls import Call, SeveralCalls, build, op_of
-from tensorlaws._kinds.tensor.operands import Operand, in_each_layout
+from tensorlaws._laws import law
 
 # A rounding error in an earlier step can move these by a whole unit, or without bound.
 _ABRUPT = {
@@ -26,6 +32,9 @@ _ABRUPT = {
     *("eq", "ne", "lt", "le", "gt", "ge", "equal", "argmax", "argmin", "max", "min", "sort"),
     *("sqrt", "rsqrt", "pow", "prod", "exp", "sin", "topk", "div"),
 }
+# A sharded tensor puts off the sum over its ranks, so a number may be counted once for each.
+_REDUCTIONS = [f"torch.{op}(input=x{dim})" for op in ("sum", "mean") for dim in ("", ", dim=0")]
+_WITH_A_NUMBER = [f"torch.{op}(input=x, other=2)" for op in ("add", "sub", "mul")]
 _VIEWS = set(catalog.VIEWS)
 
 
@@ -81,7 +90,7 @@ class Sequence(SeveralCalls):
 
 def _case(cases: CaseBuilder, sequence: Sequence, op: str | None, wrap_all: bool) -> Case:
     steps = sequence.steps
-    wrap_all = wrap_all or cases.subject.unwrap is None
+    wrap_all = wrap_all or cases.adapter.unwrap is None
     others = [n for n, t in sequence.operands.items() if wrap_all and n != "x" and cases.accepts(t)]
     views = [index for index, step in enumerate(steps) if step.line in _VIEWS]
     writes = [index for index, step in enumerate(steps) if step.call.writes]
@@ -99,7 +108,7 @@ def _case(cases: CaseBuilder, sequence: Sequence, op: str | None, wrap_all: bool
                 if cases.accepts(call.inputs["x"]):
                     yield cases.alone(call, cases.main_positions(call)[0 if wrap_all else -1])
         # Whether a call gives a view or a copy depends on its operand's strides.
-        rules = Rules(strides=through_view and "strides" not in cases.subject.waives)
+        rules = Rules(strides=through_view and "strides" not in cases.adapter.waives)
         yield wrapping_of({"x": sequence.tensors["x"]}, ("x",), rules)
 
     ops = tuple(step.call.op for step in steps)
@@ -127,17 +136,18 @@ def _sample(cases: CaseBuilder, firsts: list[str], seconds: list[str], count: in
 
 def _common(cases: CaseBuilder) -> list[str]:
     """The usual ops of a wrapper, and those that the adapter names."""
-    named = {*cases.subject.requires, *cases.subject.keeps}
+    named = {*cases.adapter.requires, *cases.adapter.keeps}
     first_lines = {op_of(line): line for line in reversed(cases.everything)}
     own = [line for op, line in first_lines.items() if op in named]
-    return [*catalog.COMMON, *cases.subject.calls, *own]
+    return [*catalog.COMMON, *cases.adapter.calls, *own]
 
 
-@combination_law("programs.op_then_op")
+@law("programs.op_then_op", binds_requires=False)
 def op_then_op(cases: CaseBuilder) -> Iterator[Case]:
     """The result of one op is a sound operand for the next."""
     common = [*_common(cases), *catalog.COMMON_WRITES]
     pairs = [*itertools.product(common, common)]
+    pairs += itertools.product(_REDUCTIONS, _WITH_A_NUMBER)
     # Every op comes after a common one, and before one.
     choices = cases.trial.random("neighbours")
     pairs += [(choices.choice(common), line) for line in cases.everything]
@@ -145,7 +155,7 @@ def op_then_op(cases: CaseBuilder) -> Iterator[Case]:
     return _pairs(cases, pairs + _sample(cases, cases.everything, cases.everything, 200), True)
 
 
-@combination_law("programs.op_twice")
+@law("programs.op_twice", binds_requires=False)
 def op_twice(cases: CaseBuilder) -> Iterator[Case]:
     """A second call of an op on one tensor, with other arguments, owes nothing to the first."""
     pairs = []
@@ -163,16 +173,16 @@ def op_twice(cases: CaseBuilder) -> Iterator[Case]:
                 yield _case(cases, sequence, call.op, wrap_all=write == catalog.COMMON_WRITES[2])
 
 
-@combination_law("programs.view_then_write", promise="aliasing")
+@law("programs.view_then_write", binds_requires=False, promise="aliasing")
 def view_then_write(cases: CaseBuilder) -> Iterator[Case]:
     """Any write through any view changes exactly the elements that the view covers."""
     return _pairs(cases, _sample(cases, catalog.VIEWS, cases.writes, 300), on_result=True)
 
 
-@combination_law("programs.sequences")
+@law("programs.sequences", binds_requires=False)
 def sequences(cases: CaseBuilder) -> Iterator[Case]:
     """A drawn sequence of up to six views, writes and computations gives the right results."""
-    waives = cases.subject.waives
+    waives = cases.adapter.waives
     can_write = not {"in-place", "aliasing"} & waives.keys()
     wide = [catalog.VIEWS, cases.computing + catalog.COPIES] + [cases.writes] * can_write
     narrow = [_common(cases)] * 2 + [catalog.COMMON_WRITES] * can_write
@@ -180,14 +190,19 @@ def sequences(cases: CaseBuilder) -> Iterator[Case]:
     if "strides" not in waives:
         starts += [x for dense in starts for x in in_each_layout(dense) if x.layout.is_writable]
 
-    def draw(choices: random.Random) -> Case:
-        sequence, pools = Sequence({"x": choices.choice(starts)}), choices.choice([narrow, wide])
-        for _ in range(choices.randint(2, 6)):
+    def steps(pools: list[list[str]]) -> st.SearchStrategy[list[tuple[str, int]]]:
+        """Each a line, and how far back the tensor lies that it is applied to."""
+        lines = st.one_of([st.sampled_from(pool) for pool in pools])
+        return st.lists(st.tuples(lines, st.integers(0, 2)), min_size=1, max_size=6)
+
+    def case(x: Operand, steps: list[tuple[str, int]], wrap_all: bool) -> Case:
+        sequence = Sequence({"x": x})
+        for line, back in steps:
             names = list(reversed(sequence.tensors))
-            target = names[choices.randint(0, 2) % len(names)]
-            sequence = sequence.then(choices.choice(choices.choice(pools)), target) or sequence
+            sequence = sequence.then(line, names[back % len(names)]) or sequence
         if not sequence.steps:
             return Case(program=nothing_fits)
-        return _case(cases, sequence, None, wrap_all=choices.choice([False, True]))
+        return _case(cases, sequence, None, wrap_all)
 
-    return cases.trial.drawn(draw, 200)
+    drawn = st.builds(case, st.sampled_from(starts), steps(narrow) | steps(wide), st.booleans())
+    return cases.trial.drawn(drawn, 250)

@@ -12,19 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 from tensorlaws._core.case import Case, Group, Rules
 from tensorlaws._core.lane import WITH_DATA
+from tensorlaws._inputs.calls import Call, giving_one_tensor
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
-    combination_law,
-    giving_one_tensor,
     has_data,
-    tensor_law,
 )
-from tensorlaws._kinds.tensor.calls import Call
 from tensorlaws._kinds.tensor.controls import PassingDispatchMode, PassingFunctionMode
 from tensorlaws._kinds.tensor.laws.autograd import WITH_FLAGS, backward, floats_of, gradient_case
 from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._laws import law
 
 Cases = Callable[[CaseBuilder], Iterator[Case]]
 
@@ -81,13 +79,13 @@ def assigned_in_inference_mode(subject: TensorSide, x: Tensor) -> Yields:
 
 def _inference_cases(cases: CaseBuilder) -> Iterator[Case]:
     yield from every_call("inference_mode", WITH_FLAGS)(cases)
-    if not (cases.subject.lift and cases.subject._has_context):  # such a mode takes no plain tensor
+    if not (cases.adapter.lift and cases.adapter._has_context):  # such a mode takes no plain tensor
         options = {"wrap": (), "raw": ("x",), "cause": "inference_mode"}
         yield cases.of_x(made_in_inference_mode, "wrap", **options)
     yield cases.of_x(assigned_in_inference_mode, "module", cause="inference_mode")
 
 
-@tensor_law("autograd.inference_mode", _inference_cases)
+@law("autograd.inference_mode", _inference_cases)
 def inference_mode(call: Op, written: list[Tensor]) -> Yields:
     """Under ``inference_mode`` ops and views work, on tensors made outside it too."""
     with torch.inference_mode():
@@ -95,7 +93,7 @@ def inference_mode(call: Op, written: list[Tensor]) -> Yields:
     yield written
 
 
-@tensor_law("dispatch.autocast", every_call("autocast"), lanes=WITH_DATA, when=has_data)
+@law("dispatch.autocast", every_call("autocast"), lanes=WITH_DATA, when=has_data)
 def autocast(subject: TensorSide, call: Op, written: list[Tensor]) -> Yields:
     """Under autocast an op gives the dtype and the values that plain torch gives."""
     with torch.autocast(subject.device.type, dtype=torch.bfloat16):
@@ -104,9 +102,10 @@ def autocast(subject: TensorSide, call: Op, written: list[Tensor]) -> Yields:
     yield written
 
 
-@combination_law(
+@law(
     "autograd.autocast",
     differentiable_calls("autocast"),
+    binds_requires=False,
     promise="gradients",
     lanes=WITH_DATA,
     when=has_data,
@@ -128,7 +127,7 @@ def _checkpointed(cases: CaseBuilder) -> Iterator[Case]:
             yield replace(case, inputs={**case.inputs, "reentrant": reentrant})
 
 
-@combination_law("autograd.checkpoint", _checkpointed, promise="gradients")
+@law("autograd.checkpoint", _checkpointed, binds_requires=False, promise="gradients")
 def checkpointing(
     call: Op, operands: list[Tensor], leaves: list[Tensor], reentrant: bool
 ) -> Yields:
@@ -156,7 +155,12 @@ def _transformed(cause: str) -> Cases:
     return build
 
 
-@combination_law("autograd.forward_mode", _transformed("forward-mode AD"), promise="gradients")
+@law(
+    "autograd.forward_mode",
+    _transformed("forward-mode AD"),
+    binds_requires=False,
+    promise="gradients",
+)
 def forward_mode(call: Op, t: Tensor, tangent: Tensor) -> Yields:
     """Forward-mode AD gives the right tangent, through the subject and past it."""
     with forward_ad.dual_level():
@@ -164,13 +168,13 @@ def forward_mode(call: Op, t: Tensor, tangent: Tensor) -> Yields:
         yield tuple(forward_ad.unpack_dual(call(dual)))
 
 
-@combination_law("transforms.vmap", _transformed("vmap"))
+@law("transforms.vmap", _transformed("vmap"), binds_requires=False)
 def vmap(call: Op, t: Tensor) -> Yields:
     """``torch.func.vmap`` gives the right results, over the subject and with it held fixed."""
     yield torch.func.vmap(call)(t.expand(2, *t.shape))
 
 
-@combination_law("transforms.vjp", _transformed("vjp"), promise="gradients")
+@law("transforms.vjp", _transformed("vjp"), binds_requires=False, promise="gradients")
 def vjp(call: Op, t: Tensor) -> Yields:
     """``torch.func.vjp``, on which ``grad`` and ``jacrev`` stand, gives the right gradients."""
     result, pull_back = torch.func.vjp(call, t)[:2]
@@ -178,7 +182,7 @@ def vjp(call: Op, t: Tensor) -> Yields:
     yield pull_back(result)
 
 
-@combination_law("transforms.jvp", _transformed("forward-mode AD"), promise="gradients")
+@law("transforms.jvp", _transformed("forward-mode AD"), binds_requires=False, promise="gradients")
 def jvp(call: Op, t: Tensor, tangent: Tensor) -> Yields:
     """``torch.func.jvp``, on which ``jacfwd`` stands, gives the right tangents."""
     yield torch.func.jvp(call, (t,), (tangent,))
@@ -190,8 +194,11 @@ def _in_other_thread(cases: CaseBuilder) -> Iterator[Case]:
         yield cases.case(call, cases.as_weight(call), inputs=inputs, cause="another thread")
 
 
-@combination_law(
-    "dispatch.threads", _in_other_thread, when=lambda subject: not subject._has_context
+@law(
+    "dispatch.threads",
+    _in_other_thread,
+    binds_requires=False,
+    when=lambda subject: not subject._has_context,
 )
 def threads(call: Op, written: list[Tensor]) -> Yields:
     """An op works in another thread than the one that made the tensor."""
@@ -207,7 +214,7 @@ def _under_modes(cases: CaseBuilder) -> Iterator[Case]:
             yield cases.case(call, cases.as_weight(call), inputs=inputs, cause=mode.__name__)
 
 
-@combination_law("dispatch.modes", _under_modes)
+@law("dispatch.modes", _under_modes, binds_requires=False)
 def modes(call: Op, written: list[Tensor], mode: Any) -> Yields:
     """An op works under someone else's dispatch mode or function mode, such as a profiler's."""
     with mode():

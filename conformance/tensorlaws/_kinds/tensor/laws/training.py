@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from tensorlaws._core.case import Case, Group
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._kinds.tensor import catalog
+from tensorlaws._inputs import catalog
+from tensorlaws._inputs.calls import build
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
     Yields,
-    combination_law,
     has_data,
 )
-from tensorlaws._kinds.tensor.calls import build
 from tensorlaws._kinds.tensor.laws.dispatch import calls_with_out
 from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._laws import law
 from tensorlaws._private.tensor import version_of
 
 # Steps are large, so that a wrong one shows through a quantizer's rounding.
@@ -41,12 +41,12 @@ _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adag
 _TRAINS: dict[str, Any] = {"promise": "gradients", "lanes": WITH_DATA, "when": has_data}
 
 
-@combination_law("training.foreach")
+@law("training.foreach", binds_requires=False)
 def foreach(cases: CaseBuilder) -> Iterator[Case]:
     """The foreach ops treat each tensor of a list rightly, with all their scalar arguments."""
     for call in cases.each(catalog.FOREACH):
         everything = cases.positions(call)[0]
-        lists = [everything] + [("x", "y"), ("x",)] * (cases.subject.unwrap is not None)
+        lists = [everything] + [("x", "y"), ("x",)] * (cases.adapter.unwrap is not None)
         yield from (cases.alone(call, wrap) for wrap in dict.fromkeys(lists))
 
 
@@ -69,7 +69,7 @@ def _steps(cases: CaseBuilder) -> Iterator[Case]:
             )
 
 
-@combination_law("training.optimizers", _steps, **_TRAINS)
+@law("training.optimizers", _steps, binds_requires=False, **_TRAINS)
 def optimizers(
     subject: TensorSide,
     x: Tensor,
@@ -106,7 +106,7 @@ def clip_value(x: Tensor, y: Tensor, foreach: bool) -> Yields:
     yield weight.grad
 
 
-@combination_law("training.clipping", **_TRAINS)
+@law("training.clipping", binds_requires=False, **_TRAINS)
 def clipping(cases: CaseBuilder) -> Iterator[Case]:
     """Gradients that are of the subject's class are clipped rightly, by norm and by value."""
     for program, foreach in itertools.product((clip_norm, clip_value), (False, True)):
@@ -123,11 +123,11 @@ def _every_write(cases: CaseBuilder) -> Iterator[Case]:
         for wrap in dict.fromkeys([cases.positions(call)[0], call.writes]):
             cause = "the version after foreach" if len(call.writes) > 1 else "the version"
             inputs = {"written": Group(call.writes)}
-            if has_data(cases.subject) or wrap == cases.positions(call)[0]:
+            if has_data(cases.adapter) or wrap == cases.positions(call)[0]:
                 yield cases.case(call, wrap, inputs=inputs, cause=cause)
 
 
-@combination_law("training.version_counter", _every_write, promise="in-place")
+@law("training.version_counter", _every_write, binds_requires=False, promise="in-place")
 def version_counter(call: Op, written: list[Tensor]) -> Yields:
     """Every kind of write is counted, so that a backward pass through the old values raises."""
     before = version_of(written[0])

@@ -15,16 +15,16 @@ from torch.utils.data import DataLoader, default_collate
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Same
 from tensorlaws._core.lane import ACCELERATORS
+from tensorlaws._inputs.calls import build
+from tensorlaws._inputs.operands import Operand, in_each_layout
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Yields,
-    combination_law,
     has_data,
 )
-from tensorlaws._kinds.tensor.calls import build
 from tensorlaws._kinds.tensor.laws.lifecycle import pickled
-from tensorlaws._kinds.tensor.operands import Operand, in_each_layout
 from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._laws import law
 
 _ON_HOST: dict[str, Any] = {"lanes": ("cpu",), "when": has_data}
 
@@ -62,7 +62,7 @@ def collated(x: Tensor, y: Tensor) -> Yields:
     yield default_collate([{"sample": x}, {"sample": y}])["sample"]
 
 
-@combination_law("transport.data_loader", **_ON_HOST)
+@law("transport.data_loader", binds_requires=False, **_ON_HOST)
 def data_loader(cases: CaseBuilder) -> Iterator[Case]:
     """A tensor from a DataLoader's worker has its dtype, values and state, and can be collated."""
     simpler = list(pickled(cases)).copy
@@ -81,7 +81,7 @@ def data_loader(cases: CaseBuilder) -> Iterator[Case]:
     )
 
 
-@combination_law("transport.shared_memory", lambda cases: [cases.of_x(None)], **_ON_HOST)
+@law("transport.shared_memory", lambda cases: [cases.of_x(None)], binds_requires=False, **_ON_HOST)
 def shared_memory(subject: TensorSide, x: Tensor) -> Yields:
     """After ``share_memory_`` a tensor is shared, and has its values and its state."""
     before = subject.saved_state(x)
@@ -95,7 +95,7 @@ def _on_host(cases: CaseBuilder) -> list[Case]:
     return [cases.of_x(None, inputs={"x": replace(cases.x, on_host=True)})]
 
 
-@combination_law("transport.pinned_memory", _on_host, lanes=ACCELERATORS, when=has_data)
+@law("transport.pinned_memory", _on_host, binds_requires=False, lanes=ACCELERATORS, when=has_data)
 def pinned_memory(subject: TensorSide, x: Tensor) -> Yields:
     """``pin_memory`` gives a pinned tensor with the values and the state, ready to upload."""
     before = subject.saved_state(x)
@@ -106,14 +106,14 @@ def pinned_memory(subject: TensorSide, x: Tensor) -> Yields:
     yield y.to(subject.device, non_blocking=True)
 
 
-@combination_law("transport.numpy", _forms, **_ON_HOST)
+@law("transport.numpy", _forms, binds_requires=False, **_ON_HOST)
 def to_numpy(x: Tensor) -> Yields:
     """``numpy()`` and ``np.asarray`` give the values, and never the codes that stand for them."""
     yield x.numpy()
     yield np.asarray(x)
 
 
-@combination_law("transport.dlpack", lambda cases: [cases.of_x(None)], **_ON_HOST)
+@law("transport.dlpack", lambda cases: [cases.of_x(None)], binds_requires=False, **_ON_HOST)
 def dlpack(x: Tensor) -> Yields:
     """What another library gets through DLPack holds the values."""
     y = torch.from_dlpack(x)
@@ -121,7 +121,7 @@ def dlpack(x: Tensor) -> Yields:
     yield y
 
 
-@combination_law("transport.safetensors", lambda cases: [cases.of_x(None)], **_ON_HOST)
+@law("transport.safetensors", lambda cases: [cases.of_x(None)], binds_requires=False, **_ON_HOST)
 def safetensors(x: Tensor) -> Yields:
     """A safetensors file holds the values, as it has no room for a class."""
     from safetensors.torch import load, save
@@ -136,7 +136,7 @@ def _pair(cases: CaseBuilder) -> list[Case]:
     return [cases.of_x(None, inputs={"y": cases.x}, **options)]
 
 
-@combination_law("transport.distributed_checkpoint", _pair, **_ON_HOST)
+@law("transport.distributed_checkpoint", _pair, binds_requires=False, **_ON_HOST)
 def distributed_checkpoint(x: Tensor, y: Tensor) -> Yields:
     """What ``torch.distributed.checkpoint`` saves of one tensor, it loads into another."""
     yield through_checkpoint(y, into=x)

@@ -1,7 +1,6 @@
 """Wrapping alone: the ground that every other law stands on."""
 
 import itertools
-import random
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorlaws import strategies
 from tensorlaws._core.case import Case, Program, Rules
 from tensorlaws._core.compare import Same, excerpt
 from tensorlaws._core.findings import Wrong
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data, tensor_law
-from tensorlaws._kinds.tensor.operands import SIZES, Operand, draw_layout, draw_shape
+from tensorlaws._inputs.operands import DTYPES, SIZES, Operand
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data
 from tensorlaws._kinds.tensor.side import TensorSide
-from tensorlaws._kinds.tensor.subject import DTYPES
+from tensorlaws._laws import law
 
 _ALONE = Rules(oracle=False, inheritable=False)
 
@@ -34,7 +34,7 @@ def _tensors(build: CaseBuilder) -> Iterator[Case]:
         "small": [build.operand(shapes[0]) for shapes in sizes.values()],
         "zero_row": [replace(x, pattern=(0,) * row + (1, 3, 2) * row)],
     }
-    bound = build.subject._round_trip_bound
+    bound = build.adapter._round_trip_bound
 
     def case(op: str, program: Program, operand: Operand, *simpler: Case) -> Case:
         told = replace(operand, described=f"of {operand.dtype} and shape {operand.shape}")
@@ -42,7 +42,7 @@ def _tensors(build: CaseBuilder) -> Iterator[Case]:
         return Case({"x": told, "bound": bound}, (), op, program, cause="wrap", **options)
 
     # A packed weight's own shape and dtype mean nothing.
-    programs: list[Program] = [round_trip] if build.subject.module else [same_form, round_trip]
+    programs: list[Program] = [round_trip] if build.adapter.module else [same_form, round_trip]
     simplest = [case("random", program, x) for program in programs]
     for op, operands in tensors.items():
         for operand, program in itertools.product(filter(build.accepts, operands), programs):
@@ -55,7 +55,7 @@ def same_form(subject: TensorSide, x: Tensor) -> Yields:
     yield Same({"shape": str(wrapped.shape), "dtype": wrapped.dtype}, form)
 
 
-@tensor_law("dispatch.round_trip", _tensors, packed=True, lanes=WITH_DATA, when=has_data)
+@law("dispatch.round_trip", _tensors, packed=True, lanes=WITH_DATA, when=has_data)
 def round_trip(subject: TensorSide, x: Tensor, bound: float) -> Yields:
     """Unwrapping gives back what was wrapped, to within the subject's rounding.
 
@@ -80,27 +80,16 @@ def demand_close(got: Tensor, want: Tensor, bound: float) -> None:
             raise Wrong(f"found {came}: a relative error of {loss:.2g}, above {bound:g}", "wrap")
 
 
-def draw_operand(build: CaseBuilder, choices: random.Random) -> Operand:
-    """In any layout, at one of the subject's shapes or at any other that it accepts."""
-    shape = choices.choice(build.shapes) if choices.choice([True, False]) else draw_shape(choices)
-    operand = build.operand(shape if build.accepts(build.operand(shape)) else build.shape)
-    return operand.laid_out(draw_layout(choices, operand.shape))
+_ANY_TENSOR = strategies.tensors(layout="any")
 
 
-def _layouts(build: CaseBuilder) -> Iterator[Case]:
-    def draw(choices: random.Random) -> Case:
-        return Case({"x": draw_operand(build, choices)}, ("x",), cause="wrap")
-
-    return build.trial.drawn(draw, 60)
-
-
-@tensor_law("layout.wrap_values", _layouts, packed=True)
+@law("layout.wrap_values", x=_ANY_TENSOR, examples=100, cause="wrap", packed=True)
 def wrap_values(x: Tensor) -> Yields:
     """A wrapped tensor has the shape, dtype, device and values of the original, in any layout."""
     yield x
 
 
-@tensor_law("layout.wrap_strides", _layouts, promise="strides")
+@law("layout.wrap_strides", x=_ANY_TENSOR, examples=100, cause="wrap", promise="strides")
 def wrap_strides(x: Tensor) -> Yields:
     """A wrapped tensor has exactly the strides and storage offset of the original."""
     yield x.stride()

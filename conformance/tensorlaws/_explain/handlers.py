@@ -16,10 +16,9 @@ from torch import Tensor
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import TOLERANCES, Same, Seen, record, snapshot
-from tensorlaws._core.trial import Failure, Location, Run
-from tensorlaws._kinds.tensor.calls import build
-from tensorlaws._kinds.tensor.operands import LAZY_BITS, Operand, overlaps
-from tensorlaws._kinds.tensor.tracing import (
+from tensorlaws._core.trial import Failure, Run
+from tensorlaws._explain.location import Location
+from tensorlaws._explain.tracing import (
     Activation,
     Handler,
     Line,
@@ -27,6 +26,8 @@ from tensorlaws._kinds.tensor.tracing import (
     handler_of,
     traced,
 )
+from tensorlaws._inputs.calls import build
+from tensorlaws._inputs.operands import LAZY_BITS, Operand, overlaps
 from tensorlaws._private.tensor import tree_leaves, tree_map_only
 
 # Plain copies say nothing about these: they depend on memory or on the graph, not on values.
@@ -44,8 +45,8 @@ _RARE_CALLS = [
 def locate(
     side: Any, failure: Failure, run: Callable[[Any], Run], ignored: frozenset[CodeType]
 ) -> Location:
-    shapes, dtype = side.trial.subject._fitting(side.trial.device)
-    general, general_departures = _general_path(
+    shapes, dtype = side.trial.adapter._fitting(side.trial.device)
+    general, general_mismatches = _general_path(
         side, failure, run, ignored, Operand(shapes[0], dtype)
     )
     entries = _trace(side, failure, run, ignored)
@@ -58,12 +59,12 @@ def locate(
         entry, handler = departed[0]
         cause: str | None = handler.name
         if handler.is_general:
-            cause = _general_cause(side.case, entry, handler, general_departures)
+            cause = _general_cause(side.case, entry, handler, general_mismatches)
             if any(_name_of(other.op) in ("_conj", "_neg_view") for other in entries):
                 cause = LAZY_BITS  # the op that departs is only the first to read them
             for x in _unusual_operands(side.case):
                 _, with_x = _general_path(side, failure, run, ignored, x)
-                if entry.departure in with_x - general_departures:
+                if entry.departure in with_x - general_mismatches:
                     cause = LAZY_BITS if x.layout.is_lazy else f"unusual operands in {handler.name}"
         return _location(side.case, entry, cause, handler, len(own))
     if failure.verdict == "crash":
@@ -161,7 +162,7 @@ def _trace(
             return _Expectation(side, failure, op, args, kwargs).departure
         return None
 
-    with traced(watcher, ignored, side.traits.kind) as entries:
+    with traced(watcher, ignored, side.traits.kind, side.case.code) as entries:
         run(side)
     return entries
 

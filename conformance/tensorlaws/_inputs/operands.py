@@ -5,7 +5,6 @@ A move or a clone erases gaps and offsets, so an operand is built on the lane, o
 
 import functools
 import math
-import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,6 +13,11 @@ import torch
 from tensorlaws._core.case import Value
 
 Shape = tuple[int, ...]
+
+DTYPES = (
+    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
+    *(torch.complex64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
+)
 
 LAZY_BITS = "conj and neg bits"  # the cause of faults in them
 
@@ -164,24 +168,6 @@ def in_each_layout(operand: Operand, bits: bool = False) -> list[Operand]:
         for name, layout in found
         if layout and (bits or not (layout.conj or layout.neg))
     ]
-
-
-def draw_shape(choices: random.Random) -> Shape:
-    """Up to four small dimensions, with 0-d and empty shapes among them."""
-    return tuple(choices.choice([2, 3, 1, 4, 2, 3, 0]) for _ in range(choices.randint(0, 4)))
-
-
-def draw_layout(choices: random.Random, shape: Shape) -> Layout:
-    dims = tuple(range(len(shape)))
-    kind = choices.choice(["permuted", "sliced", "both", "expanded", "overlapping"])
-    offset = choices.choice([False, True])
-    if kind == "overlapping" and all(shape):
-        return Layout(overlapping=True, offset=offset)
-    order = () if kind == "sliced" else tuple(choices.sample(dims, len(dims)))
-    cuts = [(0, 1), (1, 1), (0, 2), (1, 2)]
-    slices = tuple(choices.choice(cuts) for _ in dims) if kind in ("sliced", "both") else ()
-    expanded = (choices.choice(dims),) if kind == "expanded" and dims else ()
-    return Layout(order, slices, expanded, offset=offset)
 
 
 def overlaps(tensor: torch.Tensor) -> bool:

@@ -15,15 +15,17 @@ from typing import Any
 
 import torch
 
-from tensorlaws._core.case import Case, Fragment, Group, Value
-from tensorlaws._core.definitions import (
+from tensorlaws._core.case import Case, Evaluated, Fragment, Group, Value
+from tensorlaws._core.runner import execute
+from tensorlaws._core.trial import Failure, Source, Trial
+from tensorlaws._explain.definitions import (
     CannotStandAlone,
     Cleaner,
     Definitions,
     local_names,
     names_in,
 )
-from tensorlaws._core.listing import (
+from tensorlaws._explain.listing import (
     definition_of,
     failing_line,
     only_looks,
@@ -31,8 +33,6 @@ from tensorlaws._core.listing import (
     statements_of,
     without_unused,
 )
-from tensorlaws._core.runner import execute
-from tensorlaws._core.trial import Failure, Source, Trial
 
 # How a script reads each aspect of a result. ``values`` gives a plain tensor.
 _ASPECTS = {
@@ -144,7 +144,10 @@ class _Writer:
                 self._import("itertools")
                 result = f"next(itertools.islice({{}}, {self.failure.index}, None), None)"
         tree = _Unpaired().visit(Cleaner().visit(ast.Module(statements, [])))
-        names = program.names if isinstance(program, Fragment) else self.case.function.__globals__
+        function = inspect.unwrap(self.case.function)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        own_names = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
+        names = program.names if isinstance(program, Fragment) else own_names
         # Fragments are written in place, and bring their own names.
         fragments = [value for value in self.case.inputs.values() if isinstance(value, Fragment)]
         taken = {*self.case.inputs, *(name for each in fragments for name in each.names)}
@@ -237,7 +240,7 @@ class _Writer:
         for name, value in case.inputs.items():
             if isinstance(value, Fragment):
                 self.definitions.need_all(ast.parse(value.definition), value.names)
-                if name in used:
+                if name in used and not isinstance(value, Evaluated):
                     pairs = itertools.zip_longest(value.parameters, value.defaults)
                     heading = f"def {name}({', '.join(f'{p}={d}' if d else p for p, d in pairs)}):"
                     lines.append(f"{heading}\n{value.definition.partition(chr(10))[2]}")

@@ -4,8 +4,6 @@ import ast
 import functools
 import inspect
 import linecache
-import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,27 +11,10 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
-
 from tensorlaws._core.findings import Frame, is_own_code
+from tensorlaws._kinds.tensor.traits import is_own_file
 
 Line = tuple[CodeType, int]
-
-_INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\](?P<package>\w+)")
-
-
-@functools.cache
-def is_own_file(file: str, kind: type) -> bool:
-    """Whether a file is the code of this tensor class, and not of a library that it calls."""
-    if not is_own_code(file):
-        return False
-    if file.startswith(os.path.dirname(torch.__file__) + os.sep):
-        # torch's own subclasses run beside any subject, and are to blame only if they are it.
-        beside = os.path.dirname(sys.modules[kind.__module__].__file__ or "")
-        return kind is not torch.Tensor and file.startswith(beside)
-    installed = _INSTALLED.search(file)
-    homes = {base.__module__.partition(".")[0] for base in kind.__mro__}
-    return not installed or installed["package"] in homes or kind is torch.Tensor  # as for a mode
 
 
 @dataclass(eq=False)
@@ -61,18 +42,19 @@ Watcher = Callable[[Any, Any, Any], Callable[[Any], str | None] | None]
 
 @contextmanager
 def traced(
-    watcher: Watcher, ignored: frozenset[CodeType], kind: type
+    watcher: Watcher, ignored: frozenset[CodeType], kind: type, program: CodeType
 ) -> Iterator[list[Activation]]:
     """Yields the list of entries into the subject's code, in the order in which they end.
 
-    Nothing that runs inside a function of ``ignored`` is traced.
+    Nothing that runs inside a function of ``ignored`` is traced, and the case's ``program`` is
+    no part of the subject, though a user's law may lie in the same file.
     """
     entries: list[Activation] = []
     active: dict[FrameType, Activation] = {}
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
-        if not is_own_file(code.co_filename, kind):
+        if code is program or not is_own_file(code.co_filename, kind):
             return None
         stack = list(_callers(frame))
         if any(caller.f_code in ignored for caller in stack):
@@ -82,6 +64,7 @@ def traced(
         dispatched = _dispatched(frame)
         op = dispatched[0] if dispatched else None
         in_call = any(caller.f_code.co_filename == "<generated>" for caller in stack)
+        in_call |= is_own_code(program.co_filename)  # all of a user's law is its call
         activation = active[frame] = Activation(code, op, in_call)
         is_entry = parent is None or (op is not None and not _is_handling(op, stack, active))
         judge = watcher(*dispatched) if is_entry and dispatched else None

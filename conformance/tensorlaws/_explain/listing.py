@@ -7,7 +7,8 @@ import inspect
 import textwrap
 from typing import Any
 
-from tensorlaws._core.case import Case, Fragment, Group, Value
+from tensorlaws._core.case import Case, Evaluated, Fragment, Group, Value
+from tensorlaws._core.syntax import Renamer, on_line
 from tensorlaws._core.trial import Failure, Side
 
 _STORY_LENGTH = 200  # of the statements before the one that failed
@@ -35,24 +36,33 @@ def statements_of(case: Case, side: Side[Any] | None = None) -> list[ast.stmt]:
         body = ast.parse(case.program.definition).body[0].body  # type: ignore[attr-defined]
     else:
         body = definition_of(case.program).body
-    tree: ast.Module = _Inliner(case).visit(ast.Module(body, []))
-    return (side.as_typed(tree) if side else tree).body
+    tree: ast.Module = _Inliner(case, body).visit(ast.Module(body, []))
+    tree.body[:0] = on_line(_evaluations(case), 1)
+    return (side.rewrite_for_script(tree) if side else tree).body
 
 
-class Renamer(ast.NodeTransformer):
-    def __init__(self, replacements: dict[str, ast.expr]) -> None:
-        self.replacements = replacements
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return copy.deepcopy(self.replacements.get(node.id, node))
+def _evaluations(case: Case) -> list[ast.stmt]:
+    """An assignment for each input that reaches the program as a result. Parts come first."""
+    statements = []
+    for name, value in reversed(list(case.inputs.items())):
+        if isinstance(value, Evaluated):
+            given: Any = [ast.Name(default, ast.Load()) for default in value.defaults]
+            renamer = Renamer(dict(zip(value.parameters, given, strict=True)))
+            result = renamer.visit(ast.parse(value.source))
+            statements += ast.parse(f"{name} = {ast.unparse(result)}").body
+    return statements
 
 
 class _Inliner(ast.NodeTransformer):
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, body: list[ast.stmt]) -> None:
         self.inputs = case.inputs
+        names = (node for node in ast.walk(ast.Module(body, [])) if isinstance(node, ast.Name))
+        self.assigned = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         value = self.inputs.get(node.id, ...)
+        if node.id in self.assigned:
+            return node
         if isinstance(value, Group):
             return ast.List([ast.Name(name, ast.Load()) for name in value], ast.Load())
         return ast.Constant(value) if isinstance(value, int | float | str | None) else node
@@ -129,14 +139,6 @@ class _Inliner(ast.NodeTransformer):
         return renamer.visit(ast.parse(fragment.source)).body  # type: ignore[no-any-return]
 
 
-def on_line(statements: list[ast.stmt], line: int) -> list[ast.stmt]:
-    """The statements, made to count as part of one line of the program."""
-    for statement in statements:
-        for part in ast.walk(statement):
-            part.lineno = part.end_lineno = line  # type: ignore[attr-defined]
-    return statements
-
-
 def _unrolled(body: list[Any], variable: ast.expr, items: ast.expr) -> list[Any] | None:
     """A one-line loop over a group of inputs, written out once for each."""
     if not (isinstance(items, ast.List) and isinstance(variable, ast.Name) and len(body) == 1):
@@ -182,10 +184,12 @@ class _SubjectsBranch(ast.NodeTransformer):
 
 def message_for(case: Case, failure: Failure, side: Side[Any] | None = None) -> str:
     """What was called, and what came of it."""
-    finding = failure.finding
-    if finding.whole:
+    case, finding = failure.shown_by or case, failure.finding
+    if finding.message_is_complete:
         return finding.message
-    statements = side.as_told(statements_of(case, side)) if side else statements_of(case)
+    statements = (
+        side.rewrite_for_message(statements_of(case, side)) if side else statements_of(case)
+    )
     statements = _SubjectsBranch().visit(ast.Module(statements, [])).body
     for node in ast.walk(ast.Module(statements, [])):
         if pair_in(node):  # a message gives the right value, and not how that was computed
@@ -201,7 +205,7 @@ def message_for(case: Case, failure: Failure, side: Side[Any] | None = None) -> 
     for name, value in case.inputs.items():
         if isinstance(value, Value) and value.remark:
             given.append(f"{name} {value.remark}")
-        elif isinstance(value, Fragment) and name in used:
+        elif isinstance(value, Fragment) and not isinstance(value, Evaluated) and name in used:
             given.append(f"{name} = {value.source}")
     given += [f"{name} {value}" for name, value in case.setting.items()]
     return f"{'with ' + ' and '.join(given) + ', ' if given else ''}{story} {finding.message}"

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from tensorlaws._core.case import NAMES, Fragment, Value
-from tensorlaws._core.listing import Renamer
-from tensorlaws._kinds.tensor import catalog
-from tensorlaws._kinds.tensor.operands import Operand, Shape
+from tensorlaws._core.errors import UsageError
+from tensorlaws._core.findings import summary
+from tensorlaws._core.syntax import Renamer
+from tensorlaws._inputs import catalog
+from tensorlaws._inputs.operands import Operand, Shape
 
 # The shape of each operand, given that of x.
 OPERANDS: dict[str, Callable[[Shape], Shape]] = {
@@ -45,6 +47,14 @@ _KEYWORD_ONLY = {
 }
 _DIMS = {"dim", "dim0", "dim1", "dims", "start_dim", "end_dim", "dimension", "source"}
 _FIELD = re.compile(r"\{(m|n|half|numel|shape|last|dims)\}")
+# Sources for the fields, where the shape of x is known only as the call is made.
+_FIELDS_AT_RUN_TIME = {
+    **{"m": "x.shape[0]", "n": "x.shape[-1]", "half": "max(x.shape[0] // 2, 1)"},
+    **{"numel": "x.numel()", "shape": "x.shape", "last": "x.dim() - 1"},
+    "dims": "list(range(x.dim()))[::-1]",
+}
+# How torch rejects a call. Any other error, such as a misspelt name, is a mistake in the line.
+_REJECTIONS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError)
 _LABEL = re.compile(r"(\w+): ")
 
 
@@ -235,8 +245,11 @@ def _filled(line: str, shape: Shape) -> str:
     m, n = (shape[0], shape[-1]) if shape else (1, 1)
     sizes = {"m": m, "n": n, "half": max(m // 2, 1), "numel": math.prod(shape), "shape": shape}
     sizes |= {"last": max(len(shape) - 1, 0), "dims": tuple(reversed(range(len(shape))))}
-    code = line[label.end() :] if (label := _LABEL.match(line)) else line
-    return _FIELD.sub(lambda found: str(sizes[found[1]]), code).strip()
+    return _FIELD.sub(lambda found: str(sizes[found[1]]), _without_label(line))
+
+
+def _without_label(line: str) -> str:
+    return (line[label.end() :] if (label := _LABEL.match(line)) else line).strip()
 
 
 def _names_read(statement: ast.AST) -> list[str]:
@@ -312,3 +325,70 @@ def _written(line: str, node: ast.expr | None) -> tuple[str, ...]:
         return ()
     first = node.args[0] if isinstance(node, ast.Call) and node.args else None
     return tuple(_names_read(first)) if isinstance(first, ast.List) else ("x",)
+
+
+@dataclass(frozen=True)
+class OnAnyTensor(Fragment):
+    """A line of the catalog as a function of one tensor, whatever its shape."""
+
+    op: str
+    text: str
+    promises: tuple[str, ...]
+    is_statement: bool
+
+    parameters, defaults = ("x",), ()
+
+    @property
+    def source(self) -> str:
+        return self.text
+
+    @property
+    def is_expression(self) -> bool:
+        return not self.is_statement
+
+
+def on_any_tensor(lines: Sequence[str]) -> list[OnAnyTensor]:
+    """The lines that need no other operand. One that gives several views gives its last."""
+    found = []
+    for line in lines:
+        code = _FIELD.sub(lambda field: _FIELDS_AT_RUN_TIME[field[1]], _without_label(line))
+        call = _parsed(line, code)
+        if list(call.inputs) == ["x"]:
+            last = "[-1]" if call.op in ("split", "chunk", "unbind") else ""
+            found.append(OnAnyTensor(call.op, call.source + last, call.promises, call.is_statement))
+    return found
+
+
+@dataclass(frozen=True)
+class PlainResult:
+    """What plain torch makes of a call on the CPU."""
+
+    tensor: Operand | None  # the form of the result, or of its last part
+    is_sequence: bool
+
+
+@functools.lru_cache(maxsize=16384)
+def plain_result(call: Call) -> PlainResult | None:
+    """None if plain torch rejects the call."""
+    torch.default_generator.manual_seed(0)
+    function = call.bind({n: value.make(torch.device("cpu")) for n, value in call.operands.items()})
+    try:
+        result = function()
+    except _REJECTIONS:
+        return None
+    except Exception as error:
+        problem = f"calls has {call.source!r}, which must run on plain CPU tensors too"
+        raise UsageError(f"{problem}, but raised {summary(error)}") from error
+    is_sequence = isinstance(result, tuple | list)
+    last = result[-1] if is_sequence and result else result
+    is_dense = isinstance(last, Tensor) and last.layout == torch.strided
+    return PlainResult(Operand(tuple(last.shape), last.dtype) if is_dense else None, is_sequence)
+
+
+@functools.lru_cache(maxsize=16384)
+def giving_one_tensor(call: Call) -> tuple[Call, Operand] | None:
+    """The call, or its last part if it gives several, with the form of that tensor."""
+    result = plain_result(call)
+    if result is None or result.tensor is None:
+        return None
+    return call.written_as(f"{call.source}[-1]") if result.is_sequence else call, result.tensor

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from tensorlaws._core import findings
-from tensorlaws._core.listing import definition_of
+from tensorlaws._explain.listing import definition_of
 
 
 class CannotStandAlone(Exception):

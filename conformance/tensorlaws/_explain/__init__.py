@@ -1,0 +1,1 @@
+"""What happens after a case has failed: shrinking, cause, blame, message and script."""
