@@ -24,15 +24,25 @@ def install(session: nox.Session, *packages: str, extra: str = "") -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests on cpu, meta and sim, or on `-- --device LANE`. Arguments go to pytest."""
-    install(session)
+    run_pytest(session)
+
+
+@nox.session
+def sweep(session: nox.Session) -> None:
+    """Run the tests that take every op, of which `tests` takes a sample. Arguments as for that."""
+    run_pytest(session, "--sweep")
+
+
+def run_pytest(session: nox.Session, *own_options: str) -> None:
+    install(session, extra="jobs")
     chosen = any(argument.startswith("--device") for argument in session.posargs)
     on_gpu = any(argument in ("cuda", "--device=cuda") for argument in session.posargs)
     workers = "1" if on_gpu else "8"  # they would share the GPUs
+    options = ["-q", "-n", "auto", "--maxprocesses", workers, "--dist", "worksteal", *own_options]
+    # Options may select tests of one lane only, and pytest exits 5 where it finds none.
+    codes = [0, 5] if (session.posargs or own_options) and not chosen else [0]
     for lane in [[]] if chosen else [["--device", name] for name in LANES_WITHOUT_GPU]:
-        # Arguments may select tests of one lane only, and pytest exits 5 where it finds none.
-        codes = [0, 5] if session.posargs and not chosen else [0]
-        options = ["-q", "-n", "auto", "--maxprocesses", workers, "--dist", "worksteal", *lane]
-        session.run("pytest", *options, *session.posargs, success_codes=codes)
+        session.run("pytest", *options, *lane, *session.posargs, success_codes=codes)
 
 
 @nox.session

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sampling import some_ops_of
+from sampling import sample_and_sweep
 from tensorlaws import _targets
 from tensorlaws._core.lane import LANES
 from tensorlaws._core.law import all_laws
@@ -42,17 +42,18 @@ def lanes_of(subject, law):
 
 
 @pytest.mark.parametrize(
-    ("target", "law"),
+    ("target", "law", "ops"),
     [
-        pytest.param(target, law, id=f"{subject.name}-{law.id}", marks=pytest.mark.lanes(*lanes))
+        each
         for target, subject in SUBJECTS.items()
         for law in all_laws().values()
         if (lanes := lanes_of(subject, law))
+        for each in sample_and_sweep(law, target, law, lanes=lanes, id=f"{subject.name}-{law.id}")
     ],
 )
-def test_reference_conforms(target, law, device, profile):
+def test_reference_conforms(target, law, ops, device, profile):
     name, lane = SUBJECTS[target].name, device.type
-    ops = some_ops_of(law) if lane in ("meta", "sim") and profile == "quick" else ()
+    ops = ops if profile == "quick" and lane != "cuda" else ()
     results = supervisor.run(Job(target, name, law.id, lane, profile, ops=ops))
     assert [result.suite_error for result in results if result.suite_error] == []
     assert not any(result.fails for result in results), describe_failures(results)
