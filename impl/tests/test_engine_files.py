@@ -1,14 +1,27 @@
 """Weights that stay in their safetensors files."""
 
 import json
+import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from engine_models import ROOMY, TIGHT, WEIGHT, assert_same, assert_same_weights, rows, stack, step
+from engine_models import (
+    ROOMY,
+    TIGHT,
+    WEIGHT,
+    DeviceMemory,
+    assert_same,
+    assert_same_weights,
+    rows,
+    stack,
+    step,
+)
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from tensorlaws_impl import offload
 
@@ -59,23 +72,6 @@ def test_only_a_weight_that_changes_moves_to_the_host(device, folder, budget):
     assert all(file.read_bytes() == content for file, content in files.items())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shard_size", ["20KB", "1GB"])
-def test_a_model_as_transformers_saves_it(device, tmp_path, dtype, shard_size, monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    # Or saving would import every training framework that is installed.
-    monkeypatch.setattr("transformers.modeling_utils.unwrap_model", lambda model: model)
-    config = transformers.GPT2Config(vocab_size=64, n_positions=16, n_embd=32, n_layer=2, n_head=2)
-    plain = transformers.GPT2LMHeadModel(config).to(dtype).eval()
-    plain.save_pretrained(tmp_path, max_shard_size=shard_size)
-    model = on_meta(lambda: transformers.GPT2LMHeadModel(config)).eval()
-    handle = offload(model, device, "40KiB", weights=tmp_path)
-    tokens = torch.tensor([[1, 5, 9]], device=device)
-    assert model.lm_head.weight is model.transformer.wte.weight
-    assert_same(model(tokens).logits, plain.to(device, torch.float32)(tokens).logits)
-    assert handle.stats.host_bytes == 0
-
-
 def test_buffers_layouts_and_tensors_that_have_values(device, tmp_path):
     def build():
         torch.manual_seed(0)
@@ -121,7 +117,23 @@ def cut(file, length):
     file.write_bytes(file.read_bytes()[:length])
 
 
+def fifo(file):
+    file.unlink()
+    os.mkfifo(file)
+
+
+def header(folder, text):
+    (folder / "part-0.safetensors").write_bytes(len(text).to_bytes(8, "little") + text.encode())
+
+
 FAULTS = {
+    "index.json has 8589934592 bytes": lambda f: os.truncate(f / INDEX, 8 * 2**30),
+    "index.json is not a regular file": lambda f: fifo(f / INDEX),
+    "part-0.safetensors is not a regular file": lambda f: fifo(f / "part-0.safetensors"),
+    "Git LFS pointer": lambda f: (f / "part-0.safetensors").write_text("version https://git-lfs"),
+    "part-0.safetensors .* recursion": lambda f: header(f, "[" * 10**6),
+    "x has the unknown dtype F3": lambda f: header(f, '{"x": {"dtype": "F3", "data_offsets": []}}'),
+    "goes on after its last": lambda f: os.truncate(f / "part-0.safetensors", 2**20),
     "part-1.safetensors is missing": lambda f: (f / "part-1.safetensors").unlink(),
     "part-0.safetensors is cut short": lambda f: cut(f / "part-0.safetensors", -1),
     "part-1.safetensors is cut short": lambda f: cut(f / "part-1.safetensors", 0),
@@ -164,3 +176,106 @@ def test_the_process_grows_by_the_budget_and_little_more(tmp_path, dtype):
     with torch.no_grad():
         assert all(model(torch.ones(1024)).eq(1).all() for _ in range(2))
     assert own_memory() - before <= (4 + depth / 10) * layer
+
+
+def test_random_weights_do_not_stand_in_for_missing_ones(device, folder):
+    rewrite(folder, _3=None)
+    with pytest.raises(ValueError, match=r"no values for 3\.weight"):
+        offload(stack(), device, TIGHT, weights=folder)
+
+
+def test_both_names_of_a_tied_pair(device, folder):
+    def tied():
+        model = stack()
+        model[5].weight = model[2].weight
+        return model
+
+    with pytest.raises(ValueError, match=r"2\.weight and 5\.weight are one tensor"):
+        offload(on_meta(tied), device, TIGHT, weights=folder)
+    rewrite(folder, _5=stack()[2].weight.detach().double())
+    offload(model := on_meta(tied), device, TIGHT, weights=folder)
+    assert_same(model(rows(device)), tied()(rows("cpu")))
+
+
+def test_names_are_those_of_the_state_dict(device, folder):
+    model = nn.Sequential(*map(checkpoint_wrapper, on_meta()))
+    offload(model, device, TIGHT, weights=folder)
+    assert_same(model(rows(device)), stack()(rows("cpu")))
+
+
+def test_a_checkpoint_with_no_batch_counts(device, tmp_path):
+    state = nn.BatchNorm1d(3).state_dict()
+    del state["num_batches_tracked"]
+    save_file(state, tmp_path / "model.safetensors")
+    offload(model := on_meta(lambda: nn.BatchNorm1d(3)), device, TIGHT, weights=tmp_path)
+    assert_same_weights(model, nn.BatchNorm1d(3))
+
+
+def overwrite_and_hide(file, other):
+    before = file.stat()
+    shutil.copyfile(other, file)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda a, b: shutil.copyfile(b, a), lambda a, _: cut(a, 100), overwrite_and_hide]
+)
+def test_a_file_that_changes_in_use_raises(device, folder, change):
+    offload(model := on_meta(), device, TIGHT, weights=folder)
+    model(rows(device))
+    change(folder / "part-0.safetensors", folder / "part-1.safetensors")
+    uses = (lambda: model(rows(device)), lambda: model(rows(device)), model[0].weight.tolist)
+    for use in uses:
+        with pytest.raises(RuntimeError, match=r"part-0\.safetensors was changed"):
+            use()
+
+
+def test_a_file_may_be_linked_renamed_or_replaced(device, folder):
+    offload(model := on_meta(), device, TIGHT, weights=folder)
+    first, second = folder / "part-0.safetensors", folder / "part-1.safetensors"
+    steps = (lambda: os.link(first, folder / "link"), lambda: first.chmod(0o400))
+    for change in (*steps, lambda: second.replace(first), first.unlink):
+        change()
+        assert_same(model(rows(device)), stack()(rows("cpu")))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_parts_of_a_table(device, tmp_path, dtype, monkeypatch):
+    monkeypatch.setattr("tensorlaws_impl._engine.backing.stored._BLOCK", 64)
+    table = torch.randn(64, 24).to(dtype)
+    save_file({"weight": table}, tmp_path / "model.safetensors")
+    model = on_meta(lambda: nn.Embedding(64, 24))
+    handle = offload(model, device, 4096, weights=tmp_path)
+    picks = torch.tensor([63, 0, 7, 7], device=device)
+    for part in (
+        lambda w: w[3:9],
+        lambda w: w[1::3, 2:5].t(),
+        lambda w: w[:, 5],
+        lambda w: w[picks],
+    ):
+        assert_same(part(model.weight.detach()) + 0, part(table.to(device, torch.float32)))
+    assert handle.stats.host_bytes == 0
+
+
+def test_a_file_larger_than_memory(device, tmp_path):
+    """The file is sparse, so its 256 GiB take no room on the disk either."""
+    shape, nbytes = [2**26, 1024], 2**38
+    text = json.dumps({"weight": {"dtype": "F32", "shape": shape, "data_offsets": [0, nbytes]}})
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text.encode())
+        file.seek(nbytes - 4096, os.SEEK_CUR)
+        file.write(torch.arange(1024.0).numpy().tobytes())
+    model = on_meta(lambda: nn.Embedding(*shape)).requires_grad_(False)
+    offload(model, device, "1MiB", weights=tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    picked = model(torch.tensor([2**26 - 1, 5], device=device))
+    assert_same(picked, torch.stack([torch.arange(1024.0), torch.zeros(1024)]))
+
+
+@pytest.mark.lanes("sim", "cuda")
+def test_a_cast_takes_no_memory_on_the_device(device, tmp_path):
+    save_file({"weight": torch.ones(256, 256).double()}, tmp_path / "model.safetensors")
+    model, memory = on_meta(lambda: nn.Linear(256, 256, bias=False)), DeviceMemory(device)
+    offload(model, device, "256KiB", weights=tmp_path)
+    assert model.weight.detach().sum().item() == 256 * 256
+    assert memory.peak() <= 260 * 1024

@@ -7,7 +7,9 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from engine_models import (
+    ROOMY,
     TIGHT,
     WEIGHT,
     assert_same,
@@ -27,7 +29,8 @@ from test_engine_old_files import from_two_ranks, plain_resumed
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from tensorlaws_impl import offload
+from tensorlaws_impl import InferenceParameter, offload
+from tensorlaws_impl._engine.backing.collectives import Ranks
 
 
 def sharded(model=None, budget=TIGHT):
@@ -121,6 +124,110 @@ def new_parameters_are_sharded(folder):
     assert handle.stats.host_bytes == 4 * WEIGHT
 
 
+def train_on_own_rows(model, plain):
+    """Each rank takes one row of the two."""
+    for each, x in ((model, rows("cpu")[dist.get_rank()]), (plain, rows("cpu"))):
+        each(x).square().mean().backward()
+        torch.optim.SGD(each.parameters(), lr=0.5).step()
+    assert_same_weights(model, plain)
+
+
+def a_deep_copy_is_sharded(folder):
+    model, plain, _ = sharded(stack(4))
+    train_on_own_rows(copy.deepcopy(model), copy.deepcopy(plain))
+    assert_same_weights(model, plain)
+
+
+def with_random_buffer(seed):
+    torch.manual_seed(seed)
+    layer = nn.Linear(16, 16)
+    layer.register_buffer("noise", torch.randn(16))
+    return layer
+
+
+def layers_and_buffers_start_from_the_first_rank(folder):
+    model, _, _ = sharded(nn.Sequential(with_random_buffer(dist.get_rank())), 8 * WEIGHT)
+    model.append(with_random_buffer(10 + dist.get_rank()))
+    train_on_own_rows(model, nn.Sequential(with_random_buffer(0), with_random_buffer(10)))
+
+
+def unlike_writes_raise(folder):
+    for budget in (TIGHT, ROOMY):
+        model, plain, _ = sharded(budget=budget)
+        with torch.no_grad():
+            model[0].weight.add_(dist.get_rank())
+        with pytest.raises(RuntimeError, match=r"wrote different values to 0\.weight"):
+            loss(model, "cpu").backward()
+        assert_same_weights(model, plain)
+
+
+def a_state_dict_is_loaded_in_place(folder):
+    def build(seed):
+        model = stack(4)
+        model[1].weight = nn.Parameter(TwoTensor(torch.ones(16, 16), torch.ones(16, 16)), False)
+        core = InferenceParameter.initialize(torch.ones(16, 16), scale=torch.tensor(seed + 1.0))
+        model[2].weight = nn.Parameter(core, False)
+        with torch.no_grad():
+            for param in model.parameters():
+                param.add_(seed)
+        return model
+
+    saved = build(1)
+    dcp.save(sharded(build(1))[0].state_dict(), checkpoint_id=folder / "in place")
+    model, _, _ = sharded(build(0))
+    with torch.serialization.safe_globals([TwoTensor]):
+        dcp.load(model.state_dict(), checkpoint_id=folder / "in place")
+    state = model.state_dict()
+    assert_same([state["0.weight"], state["1.weight"].b], [saved[0].weight + 0, saved[1].weight.b])
+    assert_same(
+        [state["2.weight"] + 0, state["2.weight"].scale], [saved[2].weight + 0, 2 * torch.ones(())]
+    )
+
+
+def writes_to_a_state_dict_reach_the_model(folder):
+    model, plain, _ = sharded(stack(4))
+    for each in (model, plain):
+        state = each.state_dict()
+        state["0.weight"].mul_(2).add_(1), state["1.weight"].data[3:5].t().zero_()
+        state["2.weight"][0] = 7
+        torch.neg(state["2.weight"], out=state["3.weight"])
+        state["3.weight"].clone().zero_(), copy.deepcopy(state)["3.weight"].zero_()
+    assert_same_weights(model, plain)
+
+    state = model.state_dict()
+    model.load_state_dict(stack(4).state_dict())
+    with pytest.raises(RuntimeError, match="has changed since"):
+        state["0.weight"].mul_(2)
+
+
+def a_state_dict_is_saved_as_plain_tensors(folder):
+    model, plain, _ = sharded(stack(4))
+    state = model.state_dict()
+    dcp.async_save(state, checkpoint_id=folder / "async").result()
+    loaded = stack(4)
+    dcp.load(loaded.state_dict(), checkpoint_id=folder / "async")
+    assert_same_weights(loaded, plain)
+    if dist.get_rank() == 0:  # alone
+        torch.save(state, folder / "state.pt"), save_file(state, folder / "state.safetensors")
+        assert {type(each) for each in torch.load(folder / "state.pt").values()} == {torch.Tensor}
+        loaded.load_state_dict(state, assign=True)
+        assert {type(each) for each in loaded.parameters()} == {nn.Parameter}
+
+
+def a_late_rank_raises_though_the_group_has_no_cpu_backend(folder):
+    """As a group with NCCL alone. Its own backend is never asked to wait for the late rank."""
+    group = dist.new_group(backend="cuda:gloo")
+    ranks = Ranks(group, torch.device("cuda"))
+    assert ranks.compare(None, "compare", dist.get_rank()).tolist() == [0, 1]
+    assert ranks.from_first_rank("start", torch.tensor([dist.get_rank()])).item() == 0
+    assert ranks.join(dist.get_rank(), "x", torch.ones(1), 2).tolist() == [1, 1]
+    ranks._hosts._set_default_timeout(timedelta(seconds=0.1))
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="rank 0 could not fetch"):
+            ranks.gather("fetch", torch.zeros(2), torch.zeros(1), non_blocking=False)
+    dist.barrier()
+
+
 def an_old_checkpoint_loads(folder):
     model, _, handle = sharded(small_model(), 1024)
     optimizer = handle.optimizer(torch.optim.AdamW)
@@ -138,7 +245,14 @@ CHECKS = [
     weights_come_from_a_file,
     wrappers_are_sharded,
     new_parameters_are_sharded,
+    a_deep_copy_is_sharded,
+    layers_and_buffers_start_from_the_first_rank,
+    unlike_writes_raise,
+    a_state_dict_is_loaded_in_place,
+    writes_to_a_state_dict_reach_the_model,
+    a_state_dict_is_saved_as_plain_tensors,
     an_old_checkpoint_loads,
+    a_late_rank_raises_though_the_group_has_no_cpu_backend,
 ]
 
 

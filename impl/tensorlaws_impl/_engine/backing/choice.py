@@ -78,7 +78,7 @@ class ShardedBackings(Backings):
                 first = self._ranks.from_first_rank(
                     "start from the same buffers", own_bytes.clone()
                 )
-                if not own_bytes.equal(first.to(HOST)):
+                if not own_bytes.equal(first):
                     with torch.inference_mode(buffer.is_inference()):
                         buffer.copy_(first.view(buffer.dtype).view(buffer.shape))
 

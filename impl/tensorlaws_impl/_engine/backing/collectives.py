@@ -4,6 +4,9 @@ A collective cannot tell whose bytes it carries, and gloo aborts the process if 
 So each message has a header with a hash of what its sender wants, and all ranks always send the
 size that their common history predicts. A rank that wants another size first sends the predicted
 one with nothing but its header in it. When training repeats itself, checking costs no message.
+
+Headers always travel between hosts, by gloo. NCCL's collectives do not raise when a rank is late:
+they hang until its watchdog ends the process. So one starts only when all ranks have asked for it.
 """
 
 import contextlib
@@ -20,6 +23,7 @@ from torch import Tensor
 
 from tensorlaws_impl._engine.layout import HOST, WIDEST
 from tensorlaws_impl._private import engine as private
+from tensorlaws_impl._private.ranks import gloo_beside
 
 _HEADER = WIDEST  # bytes, so that what follows is aligned for any dtype
 _MOST_PREDICTIONS = 1 << 16
@@ -31,9 +35,10 @@ class _Size(NamedTuple):
 
 
 class _History:
-    """Predicts the size of a group's next message from its last two. All its models share this."""
+    """What a group's models share. It predicts the size of the next message from the last two."""
 
-    def __init__(self) -> None:
+    def __init__(self, own_hosts: Any) -> None:
+        self.own_hosts = own_hosts  # a gloo backend, if the group has none for the cpu
         self.model_numbers = itertools.count()
         self._recent = (b"", b"")
         # What came next last time, and whether that was no surprise.
@@ -65,8 +70,13 @@ class Ranks:
             raise ValueError(f"the group's backend serves neither {device.type} nor the cpu")
         # Chunks travel between devices if they can, and small messages between hosts.
         self.sends_from_device = device.type != "cpu" and device.type in served
-        self._message_device = HOST if "cpu" in served else device
-        self._history = _histories.setdefault(group, _History())
+        if group not in _histories:
+            with self._explained("connect to the other hosts"):
+                _histories[group] = _History(
+                    None if "cpu" in served else gloo_beside(group, device)
+                )
+        self._history = _histories[group]
+        self._hosts: Any = self._history.own_hosts or group
         self._model_number = next(self._history.model_numbers)
         self.open_backward_passes: set[int] = set()  # those whose end is being waited for
 
@@ -97,23 +107,24 @@ class Ranks:
         return total.div_(self.size)
 
     def from_first_rank(self, action: str, whole: Tensor) -> Tensor:
-        sent = whole.to(self._message_device)
-        with self._together(action):
-            dist.broadcast(sent, group=self._group, group_src=0)
+        """The first rank's bytes, on the host. If `whole` is there, they replace its own."""
+        sent = whole.to(HOST)
+        with self._together(action, len(sent)):
+            self._hosts.broadcast(sent, 0).wait()
         return sent
 
     def join(self, start: int, name: str, part: Tensor, numel: int) -> Tensor:
         """A flat tensor on the host, of which each rank brings the `part` from `start`."""
-        whole = part.new_zeros(numel, device=self._message_device)
+        whole = part.new_zeros(numel, device=HOST)
         whole[start : start + len(part)] = part
         with self._together(f"gather {name}", numel):
-            dist.all_reduce(whole.view(torch.uint8), group=self._group)  # bytes add exactly
-        return whole.to(HOST)
+            self._hosts.allreduce([whole.view(torch.uint8)]).wait()  # bytes add exactly
+        return whole
 
     def compare(self, details: Any, action: str, own: float) -> Tensor:
         """Every rank's number, on the host."""
         sent = torch.tensor([own], dtype=torch.float64, device=HOST).view(torch.uint8)
-        return self._exchange(action, details, sent).to(HOST).view(torch.float64).flatten()
+        return self._exchange(action, details, sent).view(torch.float64).flatten()
 
     def _exchange(self, action: str, details: Any, sent: Tensor) -> Tensor:
         """Send bytes to all ranks, or else a row of bytes to each. Returns a row from each."""
@@ -128,13 +139,13 @@ class Ranks:
         return received
 
     def _send(self, action: str, header: bytes, size: _Size, sent: Tensor | None) -> Tensor:
-        options: dict[str, Any] = {"dtype": torch.uint8, "device": self._message_device}
+        options: dict[str, Any] = {"dtype": torch.uint8, "device": HOST}
         outgoing = torch.empty(self.size, _HEADER + size.nbytes, **options)
         outgoing[:, :_HEADER] = torch.tensor(list(header), **options)
         outgoing[:, _HEADER:] = 0 if sent is None else sent
         incoming = torch.empty_like(outgoing)
         with self._explained(action):  # gloo's gather and reduce-scatter are slower than this
-            dist.all_to_all_single(incoming, outgoing, group=self._group)
+            self._hosts.alltoall_base(incoming, outgoing, [], []).wait()
         headers = incoming[:, :_HEADER].tolist()
         if others := [rank for rank, each in enumerate(headers) if bytes(each) != header]:
             raise RuntimeError(

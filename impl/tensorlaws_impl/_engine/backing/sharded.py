@@ -1,6 +1,7 @@
 """The backing on several ranks: a fetch is an all-gather, and gradients leave by reduce-scatter."""
 
 import functools
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ class ShardedBacking(Backing):
     def __init__(self, memory: HostMemory, nbytes: int, name: str, ranks: Ranks) -> None:
         super().__init__(memory, round_up(nbytes, WIDEST * ranks.size))
         self._name, self._ranks = name, ranks
+        self._has_weights = False
         self._kept_bytes = self.nbytes // ranks.size
         self._first = ranks.rank * self._kept_bytes
         # When chunks travel between hosts, the host reads its slice with no stream to order that.
@@ -34,16 +36,22 @@ class ShardedBacking(Backing):
             each.copy_into(whole)
         whole = self._ranks.from_first_rank("start from the weights of the first rank", whole)
         self._own().copy_(self._slice(whole))
+        self._has_weights = True
         return self
 
     def for_gradients(self, nbytes: int) -> Backing:
         return ShardedBacking(self.memory, nbytes, f"the gradients of {self._name}", self._ranks)
+
+    def for_copy(self, nbytes: int) -> Backing:
+        return ShardedBacking(self.memory, nbytes, f"a copy from {self._name}", self._ranks)
 
     def upload(self, buffer: Tensor) -> None:
         self._ranks.gather(f"fetch {self._name}", buffer, self._own(), self.memory.non_blocking)
         self.memory.stats.bytes_fetched += self.nbytes
 
     def download(self, buffer: Tensor) -> None:
+        if self._has_weights:
+            self._check_written_alike(buffer)
         self._keep(self._slice(buffer))
 
     def upload_to_add(self, buffer: Tensor, dtype: torch.dtype) -> None:
@@ -95,9 +103,28 @@ class ShardedBacking(Backing):
             "write to it with copy_(), or do this before offload()"
         )
 
+    def _check_written_alike(self, buffer: Tensor) -> None:
+        """Or the weights would be a mix, with a slice from each rank's."""
+        checksums = self._ranks.compare(None, f"keep a write to {self._name}", _checksum(buffer))
+        if checksums.ne(checksums[0]).any():
+            buffer.copy_(self._ranks.from_first_rank(f"restore {self._name}", buffer))
+            raise RuntimeError(
+                f"the ranks have diverged: they wrote different values to {self._name}, and all "
+                "now have the first rank's. Seed the ranks alike, or write before offload()."
+            )
+
     def _slice(self, whole: Tensor) -> Tensor:
         return whole[self._first : self._first + self._kept_bytes]
 
     def _keep(self, own: Tensor) -> None:
         self._own().copy_(own, self._non_blocking)
         self.memory.stats.bytes_written_back += self._kept_bytes
+
+
+def _checksum(buffer: Tensor) -> int:
+    """Of the sums of rows and of columns, so that it sees order and little leaves the device."""
+    words = buffer.view(torch.int64)
+    table, rest = words.tensor_split([len(words) // 1024 * 1024])
+    table = table.view(-1, 1024)
+    sums = torch.cat([table.sum(0), table.sum(1), rest])
+    return zlib.crc32(sums.to(HOST).numpy().tobytes())

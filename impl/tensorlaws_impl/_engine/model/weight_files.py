@@ -1,117 +1,163 @@
-"""Finds the values of a model's tensors in safetensors files, which are mapped and not read."""
+"""Matches the tensors of a model with those of a checkpoint. Missing weights raise."""
 
-import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
-import safetensors
+import torch
 from torch import Tensor, nn
 
+from tensorlaws_impl._engine.backing.stored import StoredTensor
+from tensorlaws_impl._engine.layout import HOST
+from tensorlaws_impl._engine.model import pretrained
+from tensorlaws_impl._engine.model.classes import members_of
 from tensorlaws_impl._engine.model.intake import items_of
 from tensorlaws_impl._engine.model.packing import Item
+from tensorlaws_impl._engine.model.safetensors_files import Saved, listed, open_checkpoint
 from tensorlaws_impl._private.engine import is_wrapper, tensor_tables
-
-_INDEX = ".safetensors.index.json"
 
 
 def items_in_files(model: nn.Module, path: str | os.PathLike[str]) -> dict[int, Item]:
-    """Set `in_file` on the items that `path` has values for. The model is not changed."""
+    """The model's items, with `in_file` set on those that `path` has values for."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"weights must be the path of a file or a folder, not {type(path).__name__}"
         )
     path = Path(path).expanduser()
-    items = items_of([*model.named_parameters(), *model.named_buffers()], has_files=True)
-    saved = _open(path)
-    known = set()
-    for name, item in _all_names(model, items):
-        known.add(name)
-        if name in saved:  # a tied weight is saved under just one of its names
-            values, file = saved[name]
-            _check_fit(name, item.tensor, values, file)
-            item.in_file = values
-    parts = dict.fromkeys(each for item in items.values() for each in item.with_bytes())
-    missing = [each.name for each in parts if each.tensor.is_meta and each.in_file is None]
-    unknown = [name for name in saved if name not in known]
-    faults = []
-    if missing:
-        faults.append(
-            f"it has no values for {_listed(missing)}. A tied weight must be tied in the model, "
-            "and a buffer that is not saved must be made off the meta device"
-        )
-    if unknown:
-        faults.append(f"the model has nothing named {_listed(unknown)}")
-    if faults:
-        raise ValueError(f"{path} does not fit the model: {'. Also, '.join(faults)}")
+    _items(model)  # to refuse a model that cannot be offloaded, before anything in it changes
+    saved = open_checkpoint(path)
+    with torch.inference_mode(False), torch.device(HOST):
+        if pretrained.is_pretrained(model):
+            found = _match_pretrained(model, saved, path)
+        else:
+            found = _match_plain(model, saved, path)
+    items = _items(model)
+    for item in items.values():
+        for part in item.with_bytes():
+            part.in_file = found.get(id(part.tensor))
     return items
 
 
-def _all_names(model: nn.Module, items: Mapping[int, Item]) -> Iterable[tuple[str, Item]]:
+def _items(model: nn.Module) -> dict[int, Item]:
+    return items_of([*model.named_parameters(), *model.named_buffers()], has_files=True)
+
+
+def _match_plain(model: nn.Module, saved: Saved, path: Path) -> dict[int, StoredTensor]:
+    tensors = dict(_by_path(model)) | _state(model)
+    found = _match(tensors, saved, path)
+    unused = [name for name in saved if name not in tensors]
+    _check_complete(path, list(_missing(model, found)), unused)
+    _start_batch_counts(model, found)
+    return found
+
+
+def _match_pretrained(model: nn.Module, saved: Saved, path: Path) -> dict[int, StoredTensor]:
+    pretrained.keep_in_float32(model, _state(model))
+    saved = pretrained.under_model_names(model, saved, _state(model))
+    pretrained.follow_ties(model, saved)
+    tensors = _state(model)
+    found = _match(tensors, saved, path)
+    missing = _missing(model, found)
+    unused = [name for name in saved if name not in tensors]
+    needed = pretrained.needed(model, [name for name in missing if name in tensors], unused)
+    _check_complete(path, needed, unused if needed else [])
+    if blank := [tensor for tensor in missing.values() if tensor.is_meta]:
+        pretrained.initialize(model, blank)
+        _check_complete(path, [name for name, t in _missing(model, found).items() if t.is_meta], [])
+    _start_batch_counts(model, found)
+    pretrained.load_generation_config(model, path if path.is_dir() else path.parent)
+    return found
+
+
+def _by_path(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor that has bytes, under each path of attributes that leads to it."""
     for prefix, module in model.named_modules(remove_duplicate=False):
         for table in tensor_tables(module):
-            for own_name, tensor in table.items():
+            for name, tensor in table.items():
                 if tensor is not None:
-                    name, item = f"{prefix}.{own_name}".removeprefix("."), items[id(tensor)]
-                    if not is_wrapper(tensor):
-                        yield name, item
-                    yield from ((f"{name}.{key}", each) for key, each in item.members.items())
+                    yield from _with_members(f"{prefix}.{name}".removeprefix("."), tensor)
 
 
-def _check_fit(name: str, tensor: Tensor, values: Tensor, file: Path) -> None:
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors that are saved, under the names that hooks such as checkpoint_wrapper's give."""
+    paths = dict(_by_path(model))
+    own = set(map(id, paths.values()))
+    state = {
+        name: part
+        for key, value in model.state_dict(keep_vars=True).items()
+        if isinstance(value, Tensor)
+        for name, part in _with_members(key, value)
+        if id(part) in own
+    }
+    named = set(map(id, state.values()))
+    parameters = {id(part) for p in model.parameters() for _, part in _with_members("", p)}
+    return state | {k: t for k, t in paths.items() if id(t) in parameters and id(t) not in named}
+
+
+def _with_members(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if not is_wrapper(tensor):
+        yield name, tensor
+    for key, member in members_of(tensor).items():
+        yield f"{name}.{key}", member
+
+
+def _match(tensors: dict[str, Tensor], saved: Saved, path: Path) -> dict[int, StoredTensor]:
+    """The values by the ids of their tensors. A tied weight needs just one of its names."""
+    names: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        if name in saved:
+            _check_fit(name, tensor, saved[name], path)
+            first = names.setdefault(id(tensor), name)
+            if first != name and not saved[first].equals(saved[name]):
+                raise ValueError(
+                    f"{first} and {name} are one tensor in the model, but have different values "
+                    f"in {path}: untie them"
+                )
+    return {key: saved[name] for key, name in names.items()}
+
+
+def _check_fit(name: str, tensor: Tensor, values: StoredTensor, path: Path) -> None:
     if values.shape != tensor.shape:
-        shapes = f"{tuple(values.shape)} in {file}, and {tuple(tensor.shape)} in the model"
+        shapes = f"{values.shape} in {path}, and {tuple(tensor.shape)} in the model"
         raise ValueError(f"{name} has the shape {shapes}")
-    can_cast = values.is_floating_point() == tensor.is_floating_point()
-    if values.dtype != tensor.dtype and not (
-        can_cast and values.is_complex() == tensor.is_complex()
-    ):
-        raise ValueError(f"{name} is {values.dtype} in {file}, and {tensor.dtype} in the model")
+    kinds = {(each.is_floating_point, each.is_complex) for each in (values.dtype, tensor.dtype)}
+    if len(kinds) > 1:
+        raise ValueError(f"{name} is {values.dtype} in {path}, and {tensor.dtype} in the model")
 
 
-def _open(path: Path) -> dict[str, tuple[Tensor, Path]]:
-    """The saved tensors by name, each with its file."""
-    if path.is_dir():
-        path = _main_file(path)
-    if path.suffix != ".json":
-        return {name: (values, path) for name, values in _map(path).items()}
-    try:
-        files = {k: path.parent / v for k, v in json.loads(path.read_bytes())["weight_map"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(
-            f"{path} is not an index of shards with a weight_map: {error!r}"
-        ) from error
-    shards = {file: _map(file) for file in dict.fromkeys(files.values())}
-    for name, file in files.items():
-        if name not in shards[file]:
-            raise ValueError(f"{file} lacks {name}, which {path.name} says it has")
-    return {name: (shards[file][name], file) for name, file in files.items()}
+def _missing(model: nn.Module, found: dict[int, StoredTensor]) -> dict[str, Tensor]:
+    """Tensors that should have been saved, and others that have no values. Each is listed once."""
+    state = _state(model)
+    loaded = [param for param in model.parameters() if id(param) in found]
+    if loaded and all(param.is_meta for param in loaded):
+        # Then a parameter with values was added on purpose, as a new head or an adapter is.
+        state = {k: t for k, t in state.items() if t.is_meta or not isinstance(t, nn.Parameter)}
+    on_meta = {name: t for name, t in _by_path(model) if t.is_meta and name not in state}
+    missing: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in (state | on_meta).items():
+        if id(tensor) not in found and not name.endswith("num_batches_tracked"):
+            missing.setdefault(id(tensor), (name, tensor))
+    return dict(missing.values())
 
 
-def _main_file(folder: Path) -> Path:
-    """The index or the one file of weights. The order is that of transformers."""
-    usual = [folder / "model.safetensors", folder / f"model{_INDEX}"]
-    if found := [file for file in usual if file.exists()]:
-        return found[0]
-    for suffix in (_INDEX, ".safetensors"):
-        found = sorted(file for file in folder.glob(f"*{suffix}") if not file.name.startswith("."))
-        if len(found) == 1:
-            return found[0]
-        if found:
-            names = _listed([file.name for file in found])
-            raise ValueError(f"{folder} has {names}, and no model{_INDEX}: pass the file to use")
-    raise FileNotFoundError(f"{folder} has no .safetensors file")
+def _start_batch_counts(model: nn.Module, found: dict[int, StoredTensor]) -> None:
+    """Old checkpoints lack the counters of batch norms, which load_state_dict accepts."""
+    for module in model.modules():
+        for table in tensor_tables(module):
+            for name, count in table.items():
+                is_count = name.endswith("num_batches_tracked") and count is not None
+                if is_count and count.is_meta and id(count) not in found:
+                    table[name] = torch.zeros_like(count, device=HOST)
 
 
-def _map(file: Path) -> dict[str, Tensor]:
-    if not file.is_file():
-        raise FileNotFoundError(f"the file of weights {file} is missing")
-    try:
-        with safetensors.safe_open(file, framework="pt") as opened:
-            return {name: opened.get_tensor(name) for name in list(opened.keys())}
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{file} is cut short, or is no safetensors file: {error}") from error
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def _check_complete(path: Path, missing: list[str], unused: list[str]) -> None:
+    faults = []
+    if missing:
+        faults.append(
+            f"it has no values for {listed(missing)}. A tied weight must be tied in the model, "
+            "and a tensor that no file is meant to have must be added off the meta device"
+        )
+    if unused:
+        faults.append(f"the model has nothing named {listed(unused)}")
+    if faults:
+        raise ValueError(f"{path} does not fit the model: {'. Also, '.join(faults)}")
