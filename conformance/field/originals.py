@@ -4,7 +4,12 @@ import importlib
 import importlib.machinery
 import importlib.util
 import sys
+from pathlib import Path
 from types import ModuleType
+
+# For packages that must not be on the path: others import torchvision wherever they find it, and
+# its compiled ops load only beside the very build of torch that it was made for.
+APART = Path(sys.prefix, "apart")
 
 
 def load_original(name: str) -> ModuleType:
@@ -17,7 +22,7 @@ def load_original(name: str) -> ModuleType:
     for depth in range(1, len(parts)):
         package = ".".join(parts[:depth])
         if package not in sys.modules:
-            path = None if parent is None else parent.__path__
+            path = [*sys.path, str(APART)] if parent is None else parent.__path__
             spec = importlib.machinery.PathFinder.find_spec(package, path)
             if spec is None:
                 raise ModuleNotFoundError(f"{package} is not installed", name=package)
