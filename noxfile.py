@@ -69,10 +69,16 @@ def lint(session: nox.Session) -> None:
 def field(session: nox.Session) -> None:
     """Judge other people's libraries. `-- --fast` checks a part against its baselines."""
     libraries = ("torchao==0.18.0", "optimum-quanto==0.2.7", "bitsandbytes==0.50.2")
-    install(session, *libraries, "accelerate==1.16.0", "diffusers==0.43.0")
+    install(
+        session, *libraries, "accelerate==1.16.0", "diffusers==0.43.0", "cloudpickle", "pyvers<0.3"
+    )
     # Only parts of these are loaded, and what they depend on would replace torch.
     originals = ("deepspeed==0.19.8", "colossalai==0.5.0", "monai==1.6.2")
-    session.install("--no-deps", *originals, env={"DS_BUILD_OPS": "0"})
+    classes = ("tensordict==0.16.2", "geoopt==0.5.1")
+    session.install("--no-deps", *originals, *classes, env={"DS_BUILD_OPS": "0"})
+    # torchvision's compiled ops need another torch, so it stays off the path of other libraries.
+    apart = os.path.join(session.virtualenv.location, "apart")
+    session.install("--no-deps", "--upgrade", "--target", apart, "torchvision==0.28.0")
     session.run("python", "conformance/field/run.py", *session.posargs)
 
 

@@ -1,6 +1,7 @@
 """A user's law gets what the suite's own get: cases, shrinking, blame, a script and a baseline."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -134,6 +135,17 @@ def test_a_seed_fixes_the_cases():
     assert len(set(first)) > 150
 
 
+def test_whole_numbers_cover_their_range_with_any_release_of_hypothesis():
+    def numbers(*bounds):
+        return {case.inputs["x"] for case in cases(x=st.integers(*bounds))}
+
+    assert numbers(-2, 3) == {-2, -1, 0, 1, 2, 3}
+    assert numbers(1000, 1001) == {1000, 1001}
+    wide = numbers(5, 10**9)
+    assert min(wide) == 5 and 10**8 < max(wide) <= 10**9
+    assert max(numbers(None, -7)) == -7
+
+
 def test_tensors_vary_in_every_way():
     tensors = drawn(x=strategies.tensors())
     assert {t.dim() for t in tensors} == {0, 1, 2, 3, 4}
@@ -244,3 +256,15 @@ def test_the_command_and_pytest_find_a_law_and_gate_on_it(tmp_path):
     tested = python("pytest", "-q", "-p", "no:cacheprovider")
     assert "1 failed, 2 passed" in tested.stdout
     assert "x.roll(37)" in tested.stdout
+
+
+def test_the_laws_in_the_docs_hold_for_the_reference(tmp_path):
+    page = Path(__file__).parents[2] / "docs" / "writing-laws.md"
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    target = tmp_path / "documented.py"
+    target.write_text("\n".join(["from tensorlaws_impl.subjects import *", *blocks]))
+    subjects = {"trains": "offload", "holds": "stateful_tensor"}
+    for name in re.findall(r'"mylib\.(\w+)"', "".join(blocks)):
+        subject = subjects.get(name, "inference_parameter")
+        [result] = supervisor.run(Job(f"{target}:{subject}", subject, f"mylib.{name}", "cpu"))
+        assert result.verdict == "pass", result.message

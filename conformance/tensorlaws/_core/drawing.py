@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
+from tensorlaws._private.fuzzing import fuzz_one_input
+
 T = TypeVar("T")
 
 _BYTES = 4096  # for one example; a strategy that needs more draws nothing
@@ -40,10 +42,10 @@ def examples_of(
 ) -> Iterator[tuple[T, bytes]]:
     """Up to ``count`` examples, each with the bytes that draw it again."""
     drawn: list[T] = []
-    fuzz = as_test(strategy, drawn.append).hypothesis.fuzz_one_input
+    test = as_test(strategy, drawn.append)
     for attempt in range(count * _ATTEMPTS):
         data = chance.randbytes(_BYTES)
-        used = fuzz(data.translate(_MOSTLY_ZEROS) if attempt % 5 == 4 else data)
+        used = fuzz_one_input(test, data.translate(_MOSTLY_ZEROS) if attempt % 5 == 4 else data)
         if used is not None:
             yield drawn.pop(), used
             count -= 1

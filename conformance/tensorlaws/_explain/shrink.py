@@ -12,6 +12,7 @@ from tensorlaws._core.drawing import as_test
 from tensorlaws._core.judge import judge
 from tensorlaws._core.trial import Failure, Trial
 from tensorlaws._explain.cause import cause_of
+from tensorlaws._private.fuzzing import fuzz_one_input
 
 MAX_RUNS = 400  # of different cases; the smallest so far is then kept
 _MAX_RUNS_ON_RANKS = 40
@@ -50,7 +51,7 @@ def shrink(
     phases = [Phase.reuse, Phase.shrink]
     test = as_test(strategy, attempt, database=InMemoryExampleDatabase(), phases=phases)
     with contextlib.suppress(_SameFault):
-        test.hypothesis.fuzz_one_input(data)
+        fuzz_one_input(test, data)
         return smallest  # the strategy does not repeat, as when it draws from torch's generator
     with contextlib.suppress(_SameFault):
         test()

@@ -30,10 +30,6 @@ def cases_of(
     defaults: Mapping[str, Any],
     cause: str | None,
 ) -> st.SearchStrategy[Case]:
-    # Seeded bytes make all 128-bit numbers equally likely, so small ones need a share of their own.
-    whole_numbers = st.integers(-64, 63) | st.integers()
-    strategies = {n: whole_numbers if s is st.integers() else s for n, s in strategies.items()}
-
     @st.composite
     def cases(draw: st.DrawFn) -> Case:
         token = drawing_for.set(trial)

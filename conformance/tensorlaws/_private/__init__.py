@@ -1,4 +1,4 @@
-"""Every private torch name that the suite uses is looked up in this package, and nowhere else."""
+"""Every private name of torch or Hypothesis that the suite uses is in this package alone."""
 
 import pkgutil
 from typing import Any
