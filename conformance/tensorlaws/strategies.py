@@ -55,8 +55,10 @@ def _tensors(draw: st.DrawFn, dtypes: Any, shapes: Any, layouts: Any) -> torch.T
     values = draw(_drawn.value_kinds), draw(_drawn.seeds)
     if layout_name is None and trial and "strides" in trial.adapter.waives:
         layout_name = "contiguous"
-    # What was not given falls back to the subject's own, so that few draws are wasted.
-    for size in [shape] if given_shape is not None else [shape, *own_shapes, (2, 3, 4, 4)]:
+    # What was not given gives way to what the subject takes, so that few draws are wasted.
+    at_own_ranks = [(*shape, *[1] * len(own))[: len(own)] for own in own_shapes]
+    sizes = [shape, *at_own_ranks, *own_shapes, (2, 3, 4, 4)] if given_shape is None else [shape]
+    for size in sizes:
         for kind in [dtype] if given_dtype else [dtype, own_dtype, torch.complex64]:
             dense = _drawn.Seeded(size, kind, values=values[0], seed=values[1])
             fits = layout_name not in LAYOUTS or LAYOUTS[layout_name](dense)

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -164,6 +165,12 @@ def test_tensors_are_those_that_the_subject_accepts():
     assert len(tensors) == 30
     assert all(map(accepts, tensors))
     assert drawn(picky, x=strategies.tensors(dtype=torch.int64), examples=3) == []
+
+
+def test_a_subject_of_one_rank_gets_many_shapes_down_to_the_smallest():
+    matrices = replace(own_laws.sound, accepts=lambda t: t.dim() == 2)
+    shapes = {t.shape for t in drawn(matrices, x=strategies.tensors())}
+    assert (1, 1) in shapes and len(shapes) > 30
 
 
 def test_each_option_is_a_value_or_a_strategy():
