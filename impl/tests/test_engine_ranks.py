@@ -228,6 +228,13 @@ def a_late_rank_raises_though_the_group_has_no_cpu_backend(folder):
     dist.barrier()
 
 
+def a_broadcast_carries_the_aux_tensors(folder):
+    own = torch.full((2,), dist.get_rank() + 1.0)
+    param = InferenceParameter.initialize(own.clone(), scale=own.clone())
+    dist.broadcast(param.data, 0, async_op=True).wait()
+    assert param.tolist() == param.scale.tolist() == [1, 1]
+
+
 def an_old_checkpoint_loads(folder):
     model, _, handle = sharded(small_model(), 1024)
     optimizer = handle.optimizer(torch.optim.AdamW)
@@ -251,6 +258,7 @@ CHECKS = [
     a_state_dict_is_loaded_in_place,
     writes_to_a_state_dict_reach_the_model,
     a_state_dict_is_saved_as_plain_tensors,
+    a_broadcast_carries_the_aux_tensors,
     an_old_checkpoint_loads,
     a_late_rank_raises_though_the_group_has_no_cpu_backend,
 ]

@@ -5,7 +5,9 @@ import io
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
 
@@ -153,3 +155,28 @@ def test_no_aux():
 def test_every_dtype_has_a_name():
     dtypes = [value for value in vars(torch).values() if isinstance(value, torch.dtype)]
     assert [STR_TO_DTYPE[str(dtype)] for dtype in dtypes] == dtypes
+
+
+def test_safetensors_never_drops_an_aux_tensor(p, tmp_path):
+    model, file = nn.Linear(2, 2), tmp_path / "model.safetensors"
+    model.weight = nn.Parameter(p)
+    with pytest.raises(NotImplementedError, match="would lose the aux tensor 'scale'"):
+        safetensors.torch.save_model(model, file)
+    with pytest.raises(NotImplementedError, match="would lose the aux tensor 'idx'"):
+        safetensors.torch.save({"weight": p, "weight.scale": p.scale})
+    assert not file.exists()
+    aux = {f"weight.{name}": tensor for name, tensor in p.aux_attrs.items()}
+    safetensors.torch.save_file(model.state_dict() | aux, file)
+    assert safetensors.torch.load_file(file)["weight.scale"].tolist() == [0.25]
+
+
+def test_a_copy_of_lists_carries_the_aux(p):
+    torch._foreach_copy_([p], [make(0.5)])
+    assert aux_of(p)["scale"] == [0.5]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_carries_the_aux(p, tmp_path):
+    dcp.save({"weight": make(0.5)}, checkpoint_id=tmp_path)
+    dcp.load({"weight": p.detach()}, checkpoint_id=tmp_path)
+    assert aux_of(p)["scale"] == [0.5]

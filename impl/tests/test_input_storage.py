@@ -20,6 +20,7 @@ from tensorlaws_impl import (
     MetaTensor,
     MetaTensorMode,
     TensorMetadata,
+    offload,
 )
 
 Pair = namedtuple("Pair", "first second")
@@ -291,3 +292,30 @@ def test_a_duplicate_replays_alike_and_is_independent(duplicate):
     odd.zero_()
     assert whole.tolist() == [0, 0, 2, 0]
     assert not duplicate(storage).has_data()
+
+
+def test_attributes_of_a_plain_tensor_come_back():
+    x, storage = torch.ones(2), InputStorage()
+    x.lengths = [1, 1]
+    storage.put(x)
+    assert type(storage.get()) is torch.Tensor and storage.get().lengths == [1, 1]
+
+
+@pytest.mark.lanes("cpu", "sim", "cuda")
+def test_offloaded_tensors_come_back_plain(device):
+    model, storage = torch.nn.Linear(3, 2), InputStorage(keep_all_input_tensors=True)
+    bias = InferenceParameter.initialize(torch.ones(2), scale=torch.tensor(0.5))
+    model.bias, want = torch.nn.Parameter(bias), model.weight.tolist()
+    handle = offload(model, device, 4096)
+    fetched = handle.stats.bytes_fetched
+    storage.put([model.weight, model.weight.detach()[1], model.bias])
+    assert handle.stats.bytes_fetched == fetched
+    with torch.no_grad():
+        model.weight.zero_()
+
+    weight, row, bias = pickle.loads(pickle.dumps(storage)).get()
+    assert [type(each) for each in (weight, row)] == [torch.nn.Parameter, torch.Tensor]
+    assert weight.tolist() == want and weight.requires_grad and weight.device == model.weight.device
+    assert type(bias) is InferenceParameter and bias.scale.item() == 0.5
+    row.zero_()
+    assert weight[1].tolist() == [0, 0, 0]

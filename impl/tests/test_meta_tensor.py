@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import weakref
 
 import pytest
@@ -231,3 +232,19 @@ def test_autocast_on_an_accelerator(device, call):
     real = torch.ones(4, 4, dtype=torch.half, device=device)
     with torch.autocast(device.type, torch.half):
         assert call(MetaTensor(real)).dtype == call(real).dtype
+
+
+def test_saved_views_load_as_views():
+    base, file = m(4, 6, device="cuda"), io.BytesIO()
+    torch.save([base[1:], base.t(), m(4, 6)], file)
+    file.seek(0)
+    rows, columns, other = torch.load(file)
+    assert rows.untyped_storage() is columns.untyped_storage() is not other.untyped_storage()
+    assert (rows.storage_offset(), columns.stride(), rows.device) == (6, (1, 6), CUDA)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("pinv", [torch.linalg.pinv, torch.pinverse])
+def test_a_pseudoinverse_under_autocast(pinv, dtype):
+    with torch.autocast("cpu"):
+        assert pinv(m(3, 4, dtype=dtype)).dtype == pinv(torch.eye(3, 4, dtype=dtype)).dtype

@@ -48,6 +48,7 @@ def test_a_7b_training_step_takes_under_1_gib():
     assert peak_kib < 2**20
 
 
+@pytest.mark.sweep
 def test_more_opinfos_match_than_with_fake_tensor():
     script = Path(__file__).parents[2] / "scripts" / "meta_fidelity.py"
     report = python(script, "--every", "4", "--samples", "3")
@@ -199,3 +200,18 @@ def test_a_new_tensor_inside_a_function_transform():
     with MetaTensorMode("cuda"):
         grad = torch.func.grad(lambda x: (x * torch.ones(3)).sum())(torch.ones(2, 3))
     assert (grad.shape, grad.is_cuda) == ((2, 3), True)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_llama_runs_wherever_fake_tensors_run_it(use_cache, has_mask):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+    with MetaTensorMode("cuda"):
+        model, ids = transformers.LlamaForCausalLM(config), torch.randint(32, (2, 5))
+        mask = torch.ones_like(ids) if has_mask else None
+        output = model(ids, attention_mask=mask, labels=ids, use_cache=use_cache)
+        output.loss.backward()
+    assert output.logits.shape == (2, 5, 32) and model.lm_head.weight.grad.is_cuda
+    assert not transformers.utils.import_utils.is_tracing(torch.ones(1))

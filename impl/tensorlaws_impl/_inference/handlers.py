@@ -5,15 +5,17 @@ them, and one that copies the core (`clone`, a cast, a move) copies them. So loa
 one parameter never changes the scales of another whose core it leaves alone.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from tensorlaws_impl._inference.holder import AuxHolder
-from tensorlaws_impl._private.tensors import no_subclass_torch_function
+from tensorlaws_impl._private.tensors import foreach_copy, no_subclass_torch_function
 
 
 def handle(func: Callable[..., Any], types: Sequence[Any], args: Any, kwargs: Any) -> Any:
@@ -21,6 +23,8 @@ def handle(func: Callable[..., Any], types: Sequence[Any], args: Any, kwargs: An
         self = args[0] if args else kwargs.get("input")
         if isinstance(self, AuxHolder):
             return _KEEPS_AUX[func](self, partial(_call, func, types, args, kwargs), args, kwargs)
+    elif func is foreach_copy and len(args) > 1:
+        return _load_each(func, types, args, kwargs)
     return _call(func, types, args, kwargs)
 
 
@@ -163,6 +167,58 @@ def _module_load(self: AuxHolder, call: _Call, args: Any, kwargs: Any) -> Any:
     return (args[1] if kwargs.get("assign") else self.copy_(args[1])).detach()
 
 
+def _load_each(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """`torch._foreach_copy_`, by which averaged models and sharded loaders write."""
+    targets, sources, *options = args
+    if len(targets) != len(sources):
+        return _call(func, types, args, kwargs)  # for torch's error
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, *options, **kwargs)
+    return targets
+
+
+def _broadcast(self: AuxHolder, call: _Call, args: Any, kwargs: Any) -> Any:
+    """The sender's codes would be wrong with this rank's scales."""
+    for _, aux in sorted(self.aux_attrs.items()):
+        dense = aux.detach().contiguous()
+        dist.broadcast(dense, **{**kwargs, "async_op": False})
+        if not aux.is_contiguous():
+            aux.detach().copy_(dense)
+    return call()
+
+
+def _refuse_lossy_save(self: AuxHolder, call: _Call, args: Any, kwargs: Any) -> Any:
+    """safetensors calls `is_contiguous` on each tensor that it writes, and knows of no aux tensors.
+
+    It gives a subclass no other sign, so this looks at who is calling.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return call()
+    frame: Any = sys._getframe()
+    while frame is not None and _package_of(frame) == "tensorlaws_impl":
+        frame = frame.f_back
+    saved = None
+    while frame is not None and _package_of(frame) == "safetensors":
+        saved, frame = frame.f_locals.get("tensors", saved), frame.f_back
+    if isinstance(saved, dict):
+        for name, aux in self.aux_attrs.items():
+            if not any(_same_values(aux, each) for each in saved.values()):
+                raise NotImplementedError(
+                    f"safetensors would lose the aux tensor {name!r} of an InferenceParameter. Use "
+                    f"torch.save, or give it a key of its own, such as 'weight.{name}'."
+                )
+    return call()
+
+
+def _package_of(frame: Any) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _same_values(aux: Tensor, other: Tensor) -> bool:
+    is_alike = (aux.shape, aux.dtype) == (other.shape, other.dtype)
+    return aux is other or (is_alike and aux.cpu().equal(other.cpu()))
+
+
 _CASTS = "bfloat16 bool byte cdouble cfloat chalf char double float half int long short type"
 _MOVES = "cpu cuda ipu mtia type_as xpu"
 _DATA: Any = Tensor.data
@@ -179,6 +235,8 @@ _KEEPS_AUX: dict[Any, Callable[..., Any]] = {
     _DATA.__set__: _set_data,
     Tensor.copy_: _load,
     Tensor.module_load: _module_load,
+    Tensor.is_contiguous: _refuse_lossy_save,
+    dist.broadcast: _broadcast,
 }
 # The casts and moves, whose results have copies of the aux tensors.
 COPIES = frozenset(func for func, keep in _KEEPS_AUX.items() if keep in (_copy, _move, _to))

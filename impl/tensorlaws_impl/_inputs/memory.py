@@ -86,8 +86,10 @@ class SharedMemory:
         self.metadata = [self._describe(view) for view in views]
 
     @classmethod
-    def of(cls, tensors: Sequence[tuple[torch.Tensor, bool]]) -> "SharedMemory":
-        """Record each tensor, with its values if its flag says so."""
+    def of(
+        cls, tensors: Sequence[tuple[torch.Tensor, bool]], device: torch.device | None
+    ) -> "SharedMemory":
+        """Record each tensor, with its values if its flag says so, to be rebuilt on `device`."""
         storage = tensors[0][0].untyped_storage()
         windows = [_Window.of(tensor) for tensor, _ in tensors]
         has_values = storage.device.type != "meta"
@@ -102,7 +104,7 @@ class SharedMemory:
             _View(w, t.is_conj(), t.is_neg(), t.requires_grad, _format(t), copy_of.get(w))
             for w, (t, _) in zip(windows, tensors, strict=True)
         ]
-        return cls(storage.device, views, copies)
+        return cls(device or storage.device, views, copies)
 
     def saved(self) -> tuple[Any, ...]:
         views = [(tuple(view.window), *view[1:]) for view in self._views]

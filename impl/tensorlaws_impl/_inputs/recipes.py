@@ -28,6 +28,7 @@ class Parts:
     def __init__(self, keeps: Callable[[torch.dtype], bool]) -> None:
         self.tensors: list[Tensor] = []
         self.keep: list[bool] = []
+        self.devices: dict[int, torch.device] = {}  # of those whose values rest on another device
         self._keeps = keeps
         self._open: set[int] = set()
 
@@ -39,15 +40,19 @@ class Parts:
         for kind in ("nested", "quantized", "mkldnn"):
             if getattr(tensor, f"is_{kind}"):
                 raise NotImplementedError(f"InputStorage does not support {kind} tensors")
-        if type(tensor) is Tensor:
+        if type(tensor) is Tensor and not vars(tensor):
             return self._add_plain(tensor)
         if id(tensor) in self._open:
             name = type(tensor).__name__
             raise NotImplementedError(f"InputStorage does not support a {name} that holds itself")
         self._open.add(id(tensor))
         dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        is_wrapper = dispatches and not isinstance(tensor, MetaTensor)
-        recipe = self._add_wrapper(tensor) if is_wrapper else self._add_subclass(tensor)
+        if hasattr(tensor, "_at_rest"):
+            recipe = self._add_offloaded(tensor)
+        elif dispatches and not isinstance(tensor, MetaTensor):
+            recipe = self._add_wrapper(tensor)
+        else:
+            recipe = self._add_subclass(tensor)
         self._open.remove(id(tensor))
         return recipe
 
@@ -75,13 +80,22 @@ class Parts:
         return "sparse", layout, tuple(tensor.shape), is_coalesced, requires_grad, pieces
 
     def _add_subclass(self, tensor: Tensor) -> Recipe:
-        """A subclass that holds its own data: the data, then its attributes."""
+        """A tensor that holds its own data: the data, then its attributes."""
         cls, requires_grad = type(tensor), tensor.requires_grad
         with no_torch_function(), no_dispatch():
             data = self._add_plain(make_subclass(Tensor, tensor, requires_grad))
         # What frameworks hang on a Parameter, such as shards and process groups, is no input.
         attributes = self.add({} if cls is torch.nn.Parameter else vars(tensor))
         return "subclass", cls, requires_grad, data, attributes
+
+    def _add_offloaded(self, tensor: Any) -> Recipe:
+        """A tensor of the offload engine, as the plain one that it stands for. None is fetched."""
+        usual = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else Tensor
+        cls = getattr(tensor, "_plain_class", usual)
+        self.devices[len(self.tensors)] = tensor.device
+        data = self._add_plain(tensor._at_rest().requires_grad_(tensor.requires_grad))
+        attributes = self.add({} if cls is torch.nn.Parameter else tensor._attributes())
+        return "subclass", cls, tensor.requires_grad, data, attributes
 
     def _add_wrapper(self, tensor: Any) -> Recipe:
         cls = type(tensor)

@@ -25,10 +25,10 @@ class _Recording(NamedTuple):
             # A storage has one Python object for as long as it lives, on the meta device too.
             by_storage = defaultdict(list)
             for index, tensor in enumerate(parts.tensors):
-                by_storage[tensor.untyped_storage()].append(index)
+                by_storage[tensor.untyped_storage(), parts.devices.get(index)].append(index)
             memories = [
-                (group, SharedMemory.of([(parts.tensors[i], parts.keep[i]) for i in group]))
-                for group in by_storage.values()
+                (group, SharedMemory.of([(parts.tensors[i], parts.keep[i]) for i in group], device))
+                for (_, device), group in by_storage.items()
             ]
         return cls(recipe, memories)
 

@@ -8,6 +8,7 @@ calls               `__torch_function__`: picks one of the next five, or lets to
   backward          `backward` and `autograd.grad`
   replacements      functions that fail on meta tensors; `attention` is one of them
   autocast          casts the operands, where autocast would
+value_checks        keeps transformers from looking at values
 dispatch            `__torch_dispatch__`: gives each op's results their device
 kernels             computes their layouts, and caches them
 corrected_kernels   for ops where torch's meta kernel is missing or wrong

@@ -22,6 +22,7 @@ from tensorlaws_impl._meta.devices import CPU, META, device_of, resolve
 from tensorlaws_impl._meta.layouts import tensors_in
 from tensorlaws_impl._meta.moves import MOVES
 from tensorlaws_impl._meta.replacements import REPLACEMENTS
+from tensorlaws_impl._meta.value_checks import skip_value_checks
 from tensorlaws_impl._private.tensors import (
     beneath_dispatch_modes,
     factory_functions,
@@ -49,6 +50,8 @@ def handle(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
             return BACKWARD[func](*args, **kwargs)
         if _is_torchs(func) and func not in REPLACEMENTS and func is not _running.get():
             return _run_python_function(func, args, kwargs)
+    if handler is None:
+        skip_value_checks()
     with no_subclass_torch_function():
         return (handler or _compute)(func, args, kwargs)
 

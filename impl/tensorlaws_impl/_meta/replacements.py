@@ -59,11 +59,21 @@ def _make_dual(func: Any, primal: Tensor, tangent: Tensor, *args: Any, **kwargs:
     return func(primal, tangent if tangent.is_meta else stand_in(tangent), *args, **kwargs)
 
 
+def _pseudoinverse(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Its kernel ends with a matmul, which autocast covers."""
+    result, kind = func(input, *args, **kwargs), input.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    if is_cast and result.dtype == torch.float32 and result.numel() and kwargs.get("out") is None:
+        return result.to(torch.get_autocast_dtype(kind))
+    return result
+
+
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: attention,
     F.gaussian_nll_loss: _gaussian_nll_loss,
     F.one_hot: lambda func, *args, **kwargs: func(*args, **kwargs).contiguous(),
     make_dual: _make_dual,
+    torch.linalg.pinv: _pseudoinverse,
     torch.combinations: _combinations,
     **dict.fromkeys((torch.cov, Tensor.cov, torch.corrcoef, Tensor.corrcoef), _covariance),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _tensor_split),

@@ -7,6 +7,7 @@ sees every op, backward included, and gives each result its device.
 """
 
 import copy
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -76,6 +77,7 @@ class MetaTensor(MetaTensorBase):
                 "format": FORMAT,
                 "layout": tuple(Layout.of(self)),
                 "storage_bytes": self.untyped_storage().nbytes(),
+                "storage": _as_tensor(self.untyped_storage()),
                 "device": str(self.fake_device),
                 "requires_grad": self.requires_grad,
                 "attributes": {k: v for k, v in vars(self).items() if k != "fake_device"},
@@ -85,7 +87,10 @@ class MetaTensor(MetaTensorBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(self, state)
         with no_torch_function(), no_dispatch():
-            storage = torch.UntypedStorage(state["storage_bytes"], device=META)
+            if "storage" in state:
+                storage = state["storage"].untyped_storage()
+            else:  # as 0.1.0 saved it
+                storage = torch.UntypedStorage(state["storage_bytes"], device=META)
             self.data = make_subclass(type(self), Layout(*state["layout"]).on(storage))
             self.requires_grad = state["requires_grad"]
         vars(self).update(state["attributes"])
@@ -124,6 +129,19 @@ class MetaTensor(MetaTensorBase):
         if not all(issubclass(each, MetaTensor) for each in types):
             return NotImplemented
         return run_op(cls, op, args, kwargs or {})
+
+
+_storage_tensors = weakref.WeakValueDictionary[int, Tensor]()
+
+
+def _as_tensor(storage: torch.UntypedStorage) -> Tensor:
+    """One object for each storage while a file is written, so that views load as views."""
+    tensor = _storage_tensors.get(id(storage))
+    if tensor is None or tensor.numel() != storage.nbytes():
+        with no_dispatch():
+            tensor = torch.empty(0, dtype=torch.uint8, device=META).set_(storage)
+        _storage_tensors[id(storage)] = tensor
+    return tensor
 
 
 MetaTensorBase.public_class = MetaTensor

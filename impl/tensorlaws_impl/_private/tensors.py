@@ -8,17 +8,19 @@ from typing import Any, TypeVar
 import torch
 
 from tensorlaws_impl._private import torch_name
+from tensorlaws_impl._private.with_blocks import always_exiting
 
 T = TypeVar("T", bound=torch.Tensor)
 
 no_dispatch = torch_name("torch._C._DisableTorchDispatch")
-no_torch_function = torch_name("torch._C.DisableTorchFunction")
-no_subclass_torch_function = torch_name("torch._C.DisableTorchFunctionSubclass")
+no_torch_function = always_exiting(torch_name("torch._C.DisableTorchFunction"))
+no_subclass_torch_function = always_exiting(torch_name("torch._C.DisableTorchFunctionSubclass"))
 is_torch_function_off = torch_name("torch._C._is_torch_function_all_disabled")
 never_compiled = torch_name("torch._compile._disable_dynamo")
 factory_functions = torch_name("torch.utils._device._device_constructors")
 suggest_memory_format = torch_name("torch._prims_common.suggest_memory_format")
 can_share_data = torch_name("torch._has_compatible_shallow_copy_type")
+foreach_copy = torch_name("torch._foreach_copy_")
 make_dual = torch_name("torch._make_dual")
 is_transformed = torch_name("torch._C._functorch.is_functorch_wrapped_tensor")  # by torch.func
 is_any_autocast_enabled = torch_name("torch._C._is_any_autocast_enabled")

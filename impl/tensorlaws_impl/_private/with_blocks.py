@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 
 class _AlwaysExits:
     def __init__(self, context: Any) -> None:
@@ -34,4 +36,5 @@ def always_exiting(make_context: Callable[[], Any]) -> Callable[[], Any]:
     """`make_context`, for contexts whose `__exit__` runs wherever Ctrl-C comes."""
     if sys.version_info < (3, 14):
         return make_context
-    return lambda: _AlwaysExits(make_context())
+    # torch.compile can trace only the context itself.
+    return lambda: make_context() if is_dynamo_compiling() else _AlwaysExits(make_context())
