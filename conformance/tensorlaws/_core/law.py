@@ -12,11 +12,13 @@ from typing import Any
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.errors import UsageError
+from tensorlaws._core.judge import judge as usual_judge
 from tensorlaws._core.subject import Subject
-from tensorlaws._core.trial import Trial
+from tensorlaws._core.trial import Failure, Trial
 
 # The attribute of a function, and of its module, that lists the laws declared with it or in it.
 DECLARED = "__tensorlaws__"
+JOB_PREFIX = "works_with."  # of the ID of each law that is a job, such as works_with.peft
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,9 @@ class Law:
     on_ranks: bool = False  # it is for engines that run on several ranks
     binds_requires: bool = True  # False if a refusal may be about more than the op itself
     time_factor: float = 1  # multiplies the time that one case may take
+    slow: bool = False  # it runs only when it is named, or in the full profile
+    imports: Sequence[str] = ()  # other libraries that it loads, in a worker apart from other laws
+    judge: Callable[[Trial[Any], Case], Failure | None] = usual_judge
 
     @property
     def statement(self) -> str:
@@ -40,6 +45,22 @@ class Law:
     @property
     def is_users(self) -> bool:
         return not self.function.__module__.startswith("tensorlaws.")
+
+    @property
+    def is_job(self) -> bool:
+        """A job works only if all of its cases do, so one refusal outweighs any passes."""
+        return self.id.startswith(JOB_PREFIX) and not self.is_users
+
+    def must_work_for(self, subject: Subject) -> bool:
+        """Whether this is a job that the subject's ``works_with`` names."""
+        return self.is_job and self.id.removeprefix(JOB_PREFIX) in getattr(
+            subject, "works_with", ()
+        )
+
+    def is_left_out(self, subject: Subject, profile: str, globs: Sequence[str]) -> bool:
+        """Whether this is a slow law that neither the subject nor the run asks for."""
+        is_named = any(glob != "*" and fnmatch.fnmatch(self.id, glob) for glob in globs)
+        return self.slow and not (is_named or profile == "full" or self.must_work_for(subject))
 
     def applies(self, subject: Subject, lane: str) -> bool:
         return (
