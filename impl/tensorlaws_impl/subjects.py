@@ -1,5 +1,6 @@
 """The reference components as subjects, adapted through their public names alone."""
 
+import copy
 import os
 import weakref
 from typing import Any
@@ -56,13 +57,16 @@ inference_parameter = TensorSubject(
 stateful_tensor = StateSubject(name="stateful_tensor", make=StatefulTensor)
 
 
+def _budget_for(plain: torch.Tensor) -> int:
+    """It must hold the tensor, also after an op such as addbmm_ has made a tiny one grow."""
+    return max(1024, 64 * (plain.untyped_storage().nbytes() // 16 + 1))
+
+
 def _evicted(plain: torch.Tensor) -> HookParam:
     """A HookParam that takes turns on the device with a ballast as large as the budget."""
     if plain.is_meta:  # there are no bytes to move
         return HookParam(plain, plain.requires_grad)
-    # The budget must hold the tensor, also after an op such as addbmm_ has made a tiny one grow.
-    budget = max(1024, 64 * (plain.untyped_storage().nbytes() // 16 + 1))
-    store = BufferStore(plain.device, budget=budget)
+    store = BufferStore(plain.device, budget=_budget_for(plain))
     param = HookParam(plain, plain.requires_grad)
     ballast = HookParam(plain.new_zeros(store.budget, dtype=torch.uint8), requires_grad=False)
     HookParam.attach_fetcher(ChunkFetcher(store), store)
@@ -76,7 +80,7 @@ def _evicted(plain: torch.Tensor) -> HookParam:
 
 def _after_eviction(tensor: torch.Tensor) -> torch.Tensor:
     if tensor in _ballasts:
-        _ballasts[tensor][0].item()
+        _ballasts[tensor].max()
     return tensor.detach().clone()
 
 
@@ -85,6 +89,28 @@ _ballasts = WeakIdKeyDictionary()
 hook_param = TensorSubject(
     name="hook_param",
     wrap=_evicted,
+    unwrap=_after_eviction,
+    accepts=lambda plain: plain.layout == torch.strided,
+)
+
+
+def _offloaded(plain: torch.Tensor) -> torch.Tensor:
+    """A parameter of a model that `offload` manages, beside a ballast that evicts it."""
+    if plain.is_meta:  # there are no bytes to move
+        return HookParam(plain, plain.requires_grad)
+    budget = _budget_for(plain)
+    model = nn.Module()
+    # Memory that the caller still holds would stay shared, and never be evicted.
+    model.param = nn.Parameter(copy.deepcopy(plain.detach()), plain.requires_grad)
+    model.ballast = nn.Buffer(plain.new_zeros(budget, dtype=torch.uint8))
+    tensorlaws_impl.offload(model, plain.device, budget)
+    _ballasts[model.param] = model.ballast
+    return model.param
+
+
+offloaded_param = TensorSubject(
+    name="offloaded_param",
+    wrap=_offloaded,
     unwrap=_after_eviction,
     accepts=lambda plain: plain.layout == torch.strided,
 )

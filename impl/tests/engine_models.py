@@ -6,6 +6,7 @@ import gc
 import torch
 from torch import nn
 
+from tensorlaws._core.lane import warm_up
 from tensorlaws_impl import offload
 
 WIDTH = 16
@@ -66,6 +67,7 @@ class DeviceMemory:
     """What the device's own counters show beyond what it held when this was made."""
 
     def __init__(self, device):
+        warm_up(device)
         gc.collect()
         self._counters = torch.get_device_module(device)
         self._start = self._counters.memory_allocated()

@@ -109,8 +109,6 @@ def test_no_plain_tensor_can_be_left_without_memory(device):
         plain.set_(param)
     with pytest.raises(BufferError, match="clone"):
         param.__dlpack__()
-    with pytest.raises(ValueError, match="read-only"):
-        param.numpy(force=True)[0] = 1
     assert plain.tolist() == [1, 1]
 
 

@@ -224,9 +224,6 @@ def test_the_user_is_told_of_what_cannot_be_taken_in(device):
     model, _, _ = pair(device)
     with pytest.warns(UserWarning, match="Linear.weight is not offloaded.*budget is"):
         model[0].weight = nn.Parameter(torch.ones(8 * WIDTH, WIDTH, device=device))
-    model[1]._parameters["weight"] = nn.Parameter(torch.eye(WIDTH, device=device))
-    with pytest.warns(UserWarning, match="Linear.weight is not offloaded.*assign it instead"):
-        model[1:](rows(device))
 
 
 def test_other_models_are_left_alone(device):

@@ -1,5 +1,6 @@
 """The handle that offload() returns."""
 
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ from tensorlaws_impl._engine.model import newcomers
 from tensorlaws_impl._engine.model.intake import Intake
 from tensorlaws_impl._engine.model.restore import Storages, restore
 from tensorlaws_impl._engine.optimizer.host_optimizer import host_optimizer
+from tensorlaws_impl._engine.optimizer.stock import state_tensors
+from tensorlaws_impl._engine.outside import bytes_outside
 from tensorlaws_impl._engine.stats import Stats
 from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
 from tensorlaws_impl._private.engine import tensor_tables
@@ -35,9 +38,13 @@ class Handle:
 
     @property
     def stats(self) -> Stats:
-        self._residency.do_chores()
-        self._residency.sweep()
-        return self._residency.stats
+        residency = self._residency
+        residency.do_chores(math.inf)
+        residency.sweep()
+        tables = [table for pair in self._all_tables() for table in pair]
+        tensors = [t for table in tables for t in table.values() if t is not None]
+        residency.stats.outside_bytes = bytes_outside(residency, tensors)
+        return residency.stats
 
     def optimizer(
         self,
@@ -68,6 +75,12 @@ class Handle:
             with torch.inference_mode(False), torch.no_grad():
                 finish(lambda: self._remove(storages))
 
+    def _all_tables(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        model = self._model()
+        if model is None or not self._residency.has_model:
+            return list(self._tables.values())
+        return list((self._tables | {id(m): tensor_tables(m) for m in model.modules()}).values())
+
     def _remove(self, storages: Storages) -> None:
         residency, model = self._residency, self._model()
         if residency.lease is not None:
@@ -76,8 +89,10 @@ class Handle:
         usual = next(iter(self._homes.values()), HOST)
         named = [] if model is None else _named_tensors(model)
         homes = {id(tensor): self._homes.get(name, usual) for name, tensor in named}
-        now = [] if model is None else [tensor_tables(module) for module in model.modules()]
-        for parameters, buffers in [*self._tables.values(), *now]:
+        for state in list(state_tensors(residency)):
+            if chunk_tensors_in(state):
+                restore(state, residency.store.device, storages)
+        for parameters, buffers in self._all_tables():
             for table in (parameters, buffers):
                 for name, tensor in list(table.items()):
                     inner = [] if tensor is None else chunk_tensors_in(tensor)

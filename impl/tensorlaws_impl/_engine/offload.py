@@ -1,5 +1,6 @@
 """offload(): the way into the engine."""
 
+import math
 import os
 from typing import Any
 
@@ -12,6 +13,7 @@ from tensorlaws_impl._engine.model import newcomers
 from tensorlaws_impl._engine.model.intake import Intake, Plan, items_of
 from tensorlaws_impl._engine.model.trace import Use, order_of_use
 from tensorlaws_impl._engine.model.weight_files import items_in_files
+from tensorlaws_impl._engine.optimizer.stock import watch_optimizers
 from tensorlaws_impl._engine.residency.chunk import Chunk
 from tensorlaws_impl._engine.residency.residency import Residency
 from tensorlaws_impl._engine.residency.store import BufferStore
@@ -19,6 +21,7 @@ from tensorlaws_impl._engine.sizes import parse_size
 from tensorlaws_impl._engine.tensors.fast_resident import AllResident
 from tensorlaws_impl._engine.tensors.gradients import gradient_chunk
 from tensorlaws_impl._engine.tensors.param import HookParam
+from tensorlaws_impl._engine.tensors.serializers import prepare_serializers
 from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
 
 
@@ -64,7 +67,10 @@ def offload(
         residency.has_model = True
         chunks = intake.take(in_order, plan)
         newcomers.watch(model, intake)
+        watch_optimizers()
+        prepare_serializers()
         _keep_resident_if_all_fits(residency, chunks, model)
+        residency.do_chores(math.inf)
         _expect(residency, uses, model.training)
         return handle
     except BaseException:

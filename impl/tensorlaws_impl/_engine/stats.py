@@ -13,3 +13,5 @@ class Stats:
     host_bytes: int = 0
     hits: int = 0
     misses: int = 0
+    # Device memory of the model that the budget does not bound, as of the last `handle.stats`.
+    outside_bytes: int = 0

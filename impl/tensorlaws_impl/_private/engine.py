@@ -31,7 +31,6 @@ no_dispatch = torch_name("torch._C._DisableTorchDispatch")
 no_subclass_torch_function = always_exiting(torch_name("torch._C.DisableTorchFunctionSubclass"))
 pop_saved_tensor_hooks = torch_name("torch._C._autograd._pop_saved_tensors_default_hooks")
 push_saved_tensor_hooks = torch_name("torch._C._autograd._push_saved_tensors_default_hooks")
-rebuild_on_device = torch_name("torch._utils._rebuild_device_tensor_from_cpu_tensor")
 rebuild_parameter = torch_name("torch._utils._rebuild_parameter_with_state")
 shares_storage = torch_name("torch._C._is_alias_of")
 tree_leaves = torch_name("torch.utils._pytree.tree_leaves")
@@ -56,7 +55,7 @@ _can_share_data = torch_name("torch.ops.aten._has_compatible_shallow_copy_type.d
 _set_conj = torch_name("torch._C._set_conj")
 _set_neg = torch_name("torch._C._set_neg")
 _swap_impl = torch_name("torch._C._swap_tensor_impl")
-_storage_use_count = torch_name("torch._C._storage_Use_Count")
+_refuse_pointer = torch_name("torch._C._set_throw_on_mutable_data_ptr")
 saved_tensor_hooks_are_allowed = torch_name("torch._C._autograd._saved_tensors_hooks_is_enabled")
 _cudnn_is_on = torch_name("torch._C._get_cudnn_enabled")
 _set_cudnn = torch_name("torch._C._set_cudnn_enabled")
@@ -67,9 +66,11 @@ _LAZY_BITS = _KeySet(_Key.Conjugate) | _KeySet(_Key.Negative) | _KeySet(_Key.Zer
 
 
 def make_hollow(cls: type[T], layout: Any, device: torch.device, nbytes: int) -> T:
-    """A tensor whose storage has a size but no bytes."""
+    """A tensor whose storage has a size but no bytes. C++ code that asks for them raises."""
     dtype, *geometry = layout
-    return _make_wrapper(cls, *geometry, dtype=dtype, device=device, storage_size=nbytes)
+    made = _make_wrapper(cls, *geometry, dtype=dtype, device=device, storage_size=nbytes)
+    _refuse_pointer(made)
+    return made
 
 
 @functools.cache
@@ -120,8 +121,9 @@ def is_inside_autocast() -> bool:
     return torch.autocast_decrement_nesting() > 0
 
 
-def storage_references(storage: torch.UntypedStorage) -> int:
-    return _storage_use_count(storage._cdata)
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors that hold a COO tensor's data. Any other tensor is its own."""
+    return [tensor._indices(), tensor._values()] if tensor.is_sparse else [tensor]
 
 
 def without_cudnn(work: Callable[[], Any]) -> Any:
@@ -137,6 +139,32 @@ def without_cudnn(work: Callable[[], Any]) -> Any:
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The module's own parameters and buffers: the live tables, with None for a missing one."""
     return module._parameters, module._buffers
+
+
+def replace_table(module: torch.nn.Module, name: str, make: Callable[[Any], Any]) -> None:
+    """`name` is "modules", "parameters" or "buffers". A table of another library's class stays."""
+    table = vars(module)[f"_{name}"]
+    if type(table) in (dict, OrderedDict) or type(table).__module__.startswith("tensorlaws_impl"):
+        vars(module)[f"_{name}"] = make(table)
+
+
+def _is_called_from(method: str, depth: int) -> bool:
+    """Whether one of the last `depth` callers of this function's caller is a method so named."""
+    frame: Any = sys._getframe(1)
+    for _ in range(depth):
+        frame = frame.f_back
+        if frame is None or frame.f_code.co_name == method:
+            return frame is not None
+    return False
+
+
+def is_converting_module(depth: int) -> bool:
+    """Whether the caller was called, at most `depth` calls up, by `Module.to` or its like."""
+    return _is_called_from("_apply", depth + 1)
+
+
+def is_loading_state_dict(depth: int) -> bool:
+    return _is_called_from("_load_from_state_dict", depth + 1)
 
 
 def has_own_way_to_save(module: torch.nn.Module) -> bool:
@@ -199,7 +227,7 @@ def called_by_parameter() -> bool:
     return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
 
 
-def becoming(tensor: Tensor, other: Tensor) -> Callable[[], None]:
+def prepare_swap(tensor: Tensor, other: Tensor) -> Callable[[], None]:
     """A function that gives `tensor` the class and contents of `other`, and can be run twice.
 
     The tensor keeps its identity and its own hooks. `torch.utils.swap_tensors` refuses a tensor
@@ -235,6 +263,22 @@ def becoming(tensor: Tensor, other: Tensor) -> Callable[[], None]:
                 other._backward_hooks = {0: _refuse_old_graph}
 
     return become
+
+
+def prepare_exchange(first: Tensor, second: Tensor) -> Callable[[bool], None]:
+    """A function that swaps two tensors' classes and contents, or with False swaps them back."""
+    with no_subclass_torch_function():
+        own = [(type(each), vars(each), each._cdata) for each in (first, second)]
+
+    def exchange(is_swapped: bool) -> None:
+        for_first, for_second = reversed(own) if is_swapped else own
+        with no_subclass_torch_function():
+            if first._cdata != for_first[2]:
+                _swap_impl(first, second)
+            first.__class__, first.__dict__ = for_first[:2]
+            second.__class__, second.__dict__ = for_second[:2]
+
+    return exchange
 
 
 def _refuse_old_graph(grad: Tensor) -> None:

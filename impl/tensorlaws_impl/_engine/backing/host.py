@@ -109,7 +109,9 @@ class Backing:
         self, start: int, nbytes: int, to_write: bool = False
     ) -> torch.UntypedStorage | None:
         """The bytes from `start`, not a copy. None if this process does not have them all."""
-        if (start, nbytes) not in self._storages:  # one object, so that a saved file keeps ties
+        # One object, so that a saved file keeps ties. Sending it to another process moves it away.
+        known = self._storages.get((start, nbytes))
+        if known is None or known.data_ptr() != self._own().data_ptr() + start:
             self._storages[start, nbytes] = self._own().untyped_storage()[start : start + nbytes]
         return self._storages[start, nbytes]
 

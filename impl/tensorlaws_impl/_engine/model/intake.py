@@ -1,5 +1,6 @@
 """Moves tensors into chunks, and turns them into ChunkTensors in place."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,11 +15,17 @@ from tensorlaws_impl._engine.model.packing import Bin, Item, pack
 from tensorlaws_impl._engine.model.swap import swap_in
 from tensorlaws_impl._engine.residency.chunk import Chunk
 from tensorlaws_impl._engine.residency.residency import Residency, too_small
-from tensorlaws_impl._engine.tensors.gradients import keep_gradient, watch_gradient
-from tensorlaws_impl._engine.tensors.segment import Segment
+from tensorlaws_impl._engine.tensors.base import is_plain_dense
+from tensorlaws_impl._engine.tensors.gradients import (
+    keep_gradient,
+    keep_gradient_later,
+    watch_gradient,
+)
+from tensorlaws_impl._engine.tensors.segment import Segment, share
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
-from tensorlaws_impl._engine.tensors.wrappers import rewrap
+from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in, rewrap
 from tensorlaws_impl._private.engine import is_wrapper, no_subclass_torch_function
+from tensorlaws_impl._private.holders import is_in_graph
 
 Plan = list[tuple[Bin, Backing]]
 
@@ -72,6 +79,13 @@ class Intake:
         residency, chunks = self.residency, []
         places: dict[Item, tuple[Segment, Layout]] = {}
         done: set[Item] = set()
+        with no_subclass_torch_function():
+            origins = [
+                (item.tensor, weakref.ref(item.tensor.untyped_storage()), Layout.of(item.tensor))
+                for bin_, backing in plan
+                for item in bin_.items
+                if backing.has_all_bytes() and self._may_be_shared(item)
+            ]
         with torch.inference_mode(False), torch.no_grad():
             for bin_, backing in plan:
                 with no_subclass_torch_function():
@@ -85,7 +99,21 @@ class Intake:
             for item in items:  # those that are empty, or lie within another
                 if item not in done:
                     self.convert(item, places, done)
+            # Memory that has outlived its tensor is held by the caller. The largest go first, so
+            # that those within them share their segments.
+            for tensor, origin, layout in sorted(origins, key=lambda each: -each[2].bytes_used()):
+                if (storage := origin()) is not None:
+                    with no_subclass_torch_function():
+                        tensor._rebind(*share(residency, storage, layout))  # type: ignore[attr-defined]
         return chunks
+
+    def _may_be_shared(self, item: Item) -> bool:
+        """An old graph holds a parameter's memory too, but that graph can no longer be used."""
+        tensor = item.tensor
+        if item.members or item.in_file is not None or not is_plain_dense(tensor):
+            return False
+        is_on_device = tensor.device == self.residency.store.device
+        return is_on_device and not (item.is_parameter and is_in_graph(tensor))
 
     def convert(
         self, item: Item, places: dict[Item, tuple[Segment, Layout]], done: set[Item]
@@ -109,7 +137,11 @@ class Intake:
         swap_in(tensor, made, None if grad is None or grad.is_meta else grad.to(device))
         done.add(item)
         if item.is_parameter and grad is not None:
-            keep_gradient(tensor)
+            is_the_same = tensor.grad is grad and is_plain_dense(grad)
+            if is_the_same and all(each._has_all_bytes() for each in chunk_tensors_in(tensor)):
+                keep_gradient_later(tensor)  # the caller may hold it
+            else:
+                keep_gradient(tensor)
 
     def _hooked(self, item: Item, places: dict[Item, tuple[Segment, Layout]]) -> ChunkTensor:
         tensor: Any = item.tensor

@@ -18,15 +18,17 @@ Storages = dict[Any, torch.UntypedStorage]
 
 def restore(tensor: Tensor, home: torch.device, storages: Storages) -> None:
     """In place. Tensors of one segment that are restored with the same `storages` stay aliases."""
-    plain = plain_copy(tensor, home, storages)
+    plain = plain_copy(tensor, home, storages, keeps_shared=True)
     grad = tensor.grad if tensor.is_leaf else None
-    grad = None if grad is None else plain_copy(grad, home, storages)
+    grad = None if grad is None else plain_copy(grad, home, storages, keeps_shared=True)
     drop_late_hook(tensor, keep_gradient)
     swap_in(tensor, plain, grad)
 
 
-def plain_copy(tensor: Tensor, home: torch.device, storages: Storages) -> Tensor:
-    """A copy that owes the engine nothing."""
+def plain_copy(
+    tensor: Tensor, home: torch.device, storages: Storages, keeps_shared: bool = False
+) -> Tensor:
+    """A copy that owes the engine nothing. With `keeps_shared`, the caller's memory is no copy."""
     members = {name: plain_copy(each, home, storages) for name, each in members_of(tensor).items()}
     if is_wrapper(tensor):
         made = rewrap(tensor, members, home).requires_grad_(tensor.requires_grad)
@@ -37,9 +39,12 @@ def plain_copy(tensor: Tensor, home: torch.device, storages: Storages) -> Tensor
     # Keyed by place, since a reference to the segment would keep its chunk alive.
     segment = tensor._segment
     key = (segment.chunk, segment.start) if segment.chunk else segment
-    if key not in storages:
-        storages[key] = segment.copy_to(home)
-    plain = Layout.of(tensor).over(storages[key])
+    if keeps_shared and segment.shared is not None and tensor.device == home:
+        plain = segment.on_device(Layout.of(tensor))
+    else:
+        if key not in storages:
+            storages[key] = segment.copy_to(home)
+        plain = Layout.of(tensor).over(storages[key])
     made = make_subclass(plain_class(tensor), plain, tensor.requires_grad)
     vars(made).update(tensor._attributes(), **members)
     return made

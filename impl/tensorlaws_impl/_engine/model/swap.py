@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tensorlaws_impl._engine.interrupts import finish
-from tensorlaws_impl._private.engine import becoming
+from tensorlaws_impl._private.engine import prepare_swap
 
 
 def swap_in(tensor: Tensor, contents: Tensor, grad: Tensor | None) -> None:
@@ -12,4 +12,4 @@ def swap_in(tensor: Tensor, contents: Tensor, grad: Tensor | None) -> None:
         contents.grad_dtype = tensor.grad_dtype
     if grad is not None:
         contents.grad = grad
-    finish(becoming(tensor, contents))
+    finish(prepare_swap(tensor, contents))

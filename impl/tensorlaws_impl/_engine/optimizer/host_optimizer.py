@@ -12,7 +12,11 @@ from torch import Tensor, optim
 from tensorlaws_impl._engine.optimizer.masters import Master
 from tensorlaws_impl._engine.optimizer.stand_ins import StandIn, mark_stale, share_of
 from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
-from tensorlaws_impl._private.engine import no_subclass_torch_function, step_without_hooks
+from tensorlaws_impl._private.engine import (
+    no_subclass_torch_function,
+    prepare_exchange,
+    step_without_hooks,
+)
 
 T = TypeVar("T")
 
@@ -41,11 +45,15 @@ def host_optimizer(
 
 @functools.cache
 def _on_host(kind: type[optim.Optimizer]) -> Any:
-    return type(kind.__name__, (_HostOptimizer, kind), {"_kind": kind})
+    return type(kind.__name__, (HostOptimizer, kind), {"_kind": kind})
 
 
-class _HostOptimizer(optim.Optimizer):
-    """From outside it holds the model's parameters. The class it is mixed into sees stand-ins."""
+class HostOptimizer(optim.Optimizer):
+    """From outside it holds the model's parameters. The class it is mixed into sees stand-ins.
+
+    A class that is not torch's own may know a parameter by its identity, from an option or from the
+    model. So while its code runs, each parameter object itself has the stand-in's contents.
+    """
 
     _kind: Any
 
@@ -55,6 +63,7 @@ class _HostOptimizer(optim.Optimizer):
         self._master_dtype = master_dtype
         self._stand_ins: dict[Tensor, StandIn] = {}
         self._originals: dict[Tensor, Tensor] = {}
+        self._exchanges: list[Callable[[bool], None]] = []
         self.param_groups, self.state = [], defaultdict(dict)
         groups = [self._with_stand_ins(each) for each in params]
         if self._kind not in _ELEMENTWISE and any(map(share_of, self._stand_ins)):
@@ -140,7 +149,10 @@ class _HostOptimizer(optim.Optimizer):
             return {**value, "params": [self._with_stand_ins(each) for each in params]}
         if isinstance(value, tuple):
             return value[0], self._with_stand_ins(value[1])
-        return self._stand_in(value).tensor if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        stand_in = self._stand_in(value)
+        return stand_in.tensor if self._kind in _KNOWN else value
 
     def _stand_in(self, param: Tensor) -> StandIn:
         if param not in self._stand_ins:
@@ -180,10 +192,18 @@ class _HostOptimizer(optim.Optimizer):
             for stand_in in entered if any(map(share_of, self._stand_ins)) else ():
                 mark_stale(stand_in.param)
                 mark_stale(stand_in.param.grad)
-        self._show({stand_in.param: stand_in.tensor for stand_in in stand_ins})
+        if self._kind in _KNOWN:
+            return self._show({stand_in.param: stand_in.tensor for stand_in in stand_ins})
+        torch.clear_autocast_cache()  # torch swaps no tensor that it refers to
+        self._exchanges = [prepare_exchange(s.param, s.tensor) for s in dict.fromkeys(stand_ins)]
+        for exchange in self._exchanges:
+            exchange(True)
 
     def _leave(self, stand_ins: list[StandIn]) -> None:
         """This can be run twice, and after any part of `_enter`."""
+        for exchange in self._exchanges:
+            exchange(False)
+        self._exchanges = []
         self._show(self._originals)
         with no_subclass_torch_function(), torch.no_grad():
             if self._kind not in _KNOWN:

@@ -68,7 +68,7 @@ class StandIn:
             grad = None if grad is None else grad.to(data.dtype)
         attributes = {}
         if private.is_wrapper(param):
-            finish(private.becoming(tensor, data.detach()))
+            finish(private.prepare_swap(tensor, data.detach()))
         else:
             tensor.data = data
             attributes = (
@@ -104,7 +104,7 @@ class StandIn:
                 self._return_the_rest(visit)
             self._visit = None
         if private.is_wrapper(tensor):
-            finish(private.becoming(tensor, self._blank()))
+            finish(private.prepare_swap(tensor, self._blank()))
         tensor.requires_grad_(False).grad = None
         tensor.data = tensor.new_empty(0)
 
@@ -136,7 +136,9 @@ class StandIn:
         if private.is_wrapper(tensor):
             return plain_copy(tensor, HOST, {}).detach(), True
         if isinstance(tensor, ChunkTensor):
-            storage = tensor._segment.on_host(to_write=True)
+            storage = tensor._segment.expose()
+            if storage is None and tensor.is_cpu and tensor._segment.shared is not None:
+                storage = tensor._segment.read()
             if self.share is None and storage is not None:
                 return Layout.of(tensor).over(storage), False
             if self.share is not None and tensor.stride() == self.param.stride():

@@ -8,6 +8,7 @@ import torch
 
 from tensorlaws_impl._engine.backing.host import Backing
 from tensorlaws_impl._engine.residency.views import Views
+from tensorlaws_impl._private.holders import WatchedStorage
 from tensorlaws_impl._stateful_tensor import StatefulTensor
 
 
@@ -41,6 +42,10 @@ class Chunk:
         # Weak references to what lives here, by first byte. With none, nothing is worth moving.
         self.segments: dict[int, Any] = {}
 
+        # The host storages that were handed out, by first byte, and whether one may still be held.
+        self.handed_out: dict[int, WatchedStorage] = {}
+        self.may_be_exposed = False
+
         # The chunks that hold the gradients of this one, by the weights' dtype and their own.
         self.gradients: dict[tuple[torch.dtype, torch.dtype], Chunk] = {}
         # In such a chunk: their dtype, and how many have come since the chunk was last complete.
@@ -58,6 +63,12 @@ class Chunk:
 
     def __repr__(self) -> str:
         return f"Chunk({self.name}, {self.nbytes} bytes, {self.state.name})"
+
+    def is_exposed(self) -> bool:
+        """Whether someone holds bytes of the backing. Then only those are current between ops."""
+        if self.may_be_exposed:
+            self.may_be_exposed = any(each.is_held() for each in self.handed_out.values())
+        return self.may_be_exposed
 
     def is_on_device(self) -> bool:
         return self.state is not ABSENT and self.state is not STALE

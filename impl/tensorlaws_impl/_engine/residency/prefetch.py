@@ -27,7 +27,9 @@ def worth_prefetching(
         is_gradient = chunk.gradient_dtype is not None
         # Gradients that must be reduced load in one way to be added to, in another to be read.
         if chunk.segments and not (
-            chunk.is_on_device() or (is_gradient and chunk.backing.needs_reduce)
+            chunk.is_on_device()
+            or (is_gradient and chunk.backing.needs_reduce)
+            or chunk.is_exposed()
         ):
             yield due, chunk
         if is_gradient:

@@ -1,15 +1,18 @@
 """Keeps the chunks that ops need on the device, within the budget."""
 
 import collections
+import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from tensorlaws_impl._engine.backing.host import Backing
 from tensorlaws_impl._engine.backing.memory import HostMemory, has_streams
+from tensorlaws_impl._engine.residency.chores import Chores
 from tensorlaws_impl._engine.residency.chunk import ABSENT, CLEAN, DIRTY, STALE, UNREDUCED, Chunk
 from tensorlaws_impl._engine.residency.moves import upload, write_back
 from tensorlaws_impl._engine.residency.prefetch import worth_prefetching
@@ -18,6 +21,7 @@ from tensorlaws_impl._engine.residency.store import BufferStore
 from tensorlaws_impl._engine.residency.streams import Streams
 from tensorlaws_impl._engine.residency.views import Views
 from tensorlaws_impl._engine.stats import Stats
+from tensorlaws_impl._private.holders import WatchedStorage, refusing_to_move
 from tensorlaws_impl._private.with_blocks import always_exiting
 from tensorlaws_impl._stateful_tensor import TensorState
 
@@ -34,7 +38,7 @@ class Lease(Protocol):
 
     def before_fetch(self, residency: "Residency", chunks: Sequence[Chunk]) -> None: ...
 
-    def resume(self, residency: "Residency") -> None: ...
+    def resume(self, residency: "Residency") -> bool: ...
 
     def end(self, residency: "Residency") -> None: ...
 
@@ -57,16 +61,22 @@ class Residency:
         self.schedule = Schedule(replays=self.has_fast_paths)
         self.lease: Lease | None = None
         self.has_model = False  # between offload() and remove()
-        # Finalizers may run anywhere, so they only leave word: of chunks that may have lost their
-        # last segment, of chunks whose gradients are all gone, and of work for before the next op.
+        # Finalizers may run anywhere, so they only queue work: chunks that may have lost their last
+        # segment, chunks whose gradients are all gone, and chores for before the next op.
         self.deserted: set[Chunk] = set()
         self.emptied: dict[Chunk, None] = {}
-        self.chores: list[Callable[[], None]] = []
+        self.chores = Chores()
+        # Device memory that the engine shares with others, by the id of its storage.
+        self.shared = weakref.WeakValueDictionary[int, Any]()
+        self.before_move_to_meta: Callable[[], None] | None = None
         self._chunks: dict[Chunk, None] = {}
         self._streams = Streams(store.device) if has_streams(store.device) else None
         self._usual_size = usual_size
         self._prefetched_at = 0
         self._leaving = collections.deque[Chunk](maxlen=2)  # the latest to be written back early
+
+    def __deepcopy__(self, memo: object) -> None:
+        """Code that copies a tensor's attributes to a plain tensor must not copy the engine."""
 
     def locked(self, work: Callable[[], T]) -> T:
         with self.lock:
@@ -89,6 +99,9 @@ class Residency:
             self._streams.repair()
         self.schedule.repair(resident)
         self.store.keep_only(_buffers(resident))
+        for chunk in resident:
+            if chunk.is_exposed():
+                self._flush([chunk], to_write=True)
 
     # Around an op.
 
@@ -130,10 +143,16 @@ class Residency:
     def bring(self, chunk: Chunk, to_add: bool = False) -> None:
         """`fetch` or `fetch_to_add`, then `release`: for an op that asks for nothing else.
 
-        The lock then keeps the chunk in place. This is the way of the fast paths, so it takes a
+        An op that writes must not come this way to an exposed chunk. The lock keeps the chunk in
+        place. This is the way of the fast paths, so it takes a
         short cut in the usual case: the buffer of the chunk that is due last changes hands.
         """
-        if self._streams is not None or self.lease is not None or chunk.backing.needs_reduce:
+        if (
+            self._streams is not None
+            or self.lease is not None
+            or chunk.backing.needs_reduce
+            or (chunk.may_be_exposed and chunk.is_exposed())
+        ):
             self.fetch_to_add(chunk) if to_add else self.fetch((chunk,))
             return self.release((chunk,), HOLD_AFTER_FWD)
         self.schedule.use(chunk)
@@ -154,7 +173,9 @@ class Residency:
         for chunk in chunks:
             if chunk.state is not ABSENT:
                 chunk.cache.trans_state(state)
-                if (
+                if chunk.may_be_exposed and chunk.is_exposed():
+                    self.flush([chunk], to_write=True)
+                elif (
                     state is HOLD_AFTER_BWD
                     and self._streams is not None
                     and chunk.state is not CLEAN
@@ -172,21 +193,31 @@ class Residency:
 
     def flush(self, chunks: Iterable[Chunk], to_write: bool = False) -> None:
         """Make the backings of `chunks` current, and safe for the host to read or `to_write`."""
-        chunks = list(chunks)
+        self.locked(functools.partial(self._flush, list(chunks), to_write))
 
-        def work() -> None:
-            for chunk in chunks:
-                write_back(chunk, self._streams)
-            for chunk in chunks:
-                if chunk.last_copy is not None:
-                    chunk.last_copy.synchronize()
-                    chunk.last_copy = None
-                if to_write and chunk.state is CLEAN:
-                    if self.lease is not None:
-                        self.lease.is_on = False
-                    chunk.state = STALE
+    def _flush(self, chunks: list[Chunk], to_write: bool) -> None:
+        for chunk in chunks:
+            write_back(chunk, self._streams)
+        for chunk in chunks:
+            if chunk.last_copy is not None:
+                chunk.last_copy.synchronize()
+                chunk.last_copy = None
+            if to_write and chunk.state is CLEAN:
+                if self.lease is not None:
+                    self.lease.is_on = False
+                chunk.state = STALE
 
-        self.locked(work)
+    def expose(
+        self, chunk: Chunk, start: int, storage: torch.UntypedStorage
+    ) -> torch.UntypedStorage:
+        """Hand out `storage`, which is the flushed backing from `start`, and watch who holds it."""
+        watched = chunk.handed_out.get(start)
+        if watched is None or watched.storage.data_ptr() != storage.data_ptr():
+            watched = chunk.handed_out[start] = WatchedStorage(refusing_to_move(storage[:]))
+        chunk.may_be_exposed = True
+        if self.lease is not None:
+            self.chores.add(_resume_lease, functools.partial(_resume_lease, weakref.ref(self)))
+        return watched.storage
 
     def reduce_all(self) -> None:
         def work() -> None:
@@ -196,11 +227,13 @@ class Residency:
 
         self.locked(work)
 
-    def do_chores(self) -> None:
+    def do_chores(self, most_waiting: float = 4) -> None:
+        """Before an op, only a few of those that keep waiting are tried, in turn."""
         with self.lock:
-            chores, self.chores = self.chores, []
-        for chore in chores:
-            chore()
+            self.chores.run(most_waiting)
+
+    def evict(self, chunk: Chunk) -> None:
+        self.locked(functools.partial(self._evict, chunk))
 
     def sweep(self) -> None:
         """Free the chunks that all segments have left."""
@@ -214,6 +247,7 @@ class Residency:
                         self._evict(chunk)
                         del self._chunks[chunk]
                         chunk.backing.free()
+                        chunk.handed_out = {}
 
         if self.deserted:
             self.locked(work)
@@ -340,6 +374,13 @@ class Residency:
             self.store.allocated_bytes -= buffer.nbytes
         else:
             self.store.give_back(buffer)
+
+
+def _resume_lease(reference: "weakref.ref[Residency]") -> bool:
+    residency = reference()
+    if residency is None or residency.lease is None or residency.lease.is_on:
+        return False
+    return not residency.lease.resume(residency)
 
 
 def _buffers(chunks: Iterable[Chunk]) -> list[torch.Tensor]:

@@ -20,6 +20,7 @@ class BufferStore:
         self.allocated_bytes = 0
         self._idle: list[torch.Tensor] = []
         self._room = self.budget  # less what `_set_aside` was given and is still alive
+        self._aside = weakref.WeakValueDictionary[int, torch.Tensor]()
 
     def take(self, nbytes: int, usual: int = 0) -> torch.Tensor | None:
         """A buffer of at least `nbytes`, or None if too many are lent out.
@@ -49,7 +50,11 @@ class BufferStore:
     def _set_aside(self, tensor: torch.Tensor) -> None:
         """Count a tensor that is no buffer against the budget, for as long as it lives."""
         self._room -= tensor.nbytes
+        self._aside[id(tensor)] = tensor
         weakref.finalize(tensor, self._regain, tensor.nbytes).atexit = False
+
+    def _counts(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._aside
 
     def _regain(self, nbytes: int) -> None:
         self._room = min(self._room + nbytes, self.budget)

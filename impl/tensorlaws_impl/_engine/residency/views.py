@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tensorlaws_impl._engine.layout import Layout
-from tensorlaws_impl._private.engine import storage_references
+from tensorlaws_impl._private.holders import storage_references
 
 # A tensor within a chunk: the first byte and the size of its storage, and its layout in that.
 Place = tuple[int, int, Layout]
@@ -48,6 +48,12 @@ class Views(dict[Place | int, Tensor]):
         view = self[place].detach()
         self.lent[place] = self._unused_counts[place]
         return view
+
+    def borrowers(self, place: Place) -> int:
+        """How many tensors beside the cached one lie over the storage of that view."""
+        self[place]
+        storage, unused = self._unused_counts[place]
+        return storage_references(storage) - unused
 
     def is_lent(self) -> bool:
         for storage, unused in self.lent.values():

@@ -19,7 +19,7 @@ def add_to_gradient(target: Any, more: Any) -> bool:
     chunk, residency = segment.chunk, segment.residency
     if chunk is None or residency is None or chunk.gradient_dtype is None:
         return False
-    if chunk.nbytes > residency.store.budget:
+    if chunk.nbytes > residency.store.budget or chunk.is_exposed():
         return False
     if graph_task_id() == -1 and not chunk.backing.needs_reduce:
         return False  # the general path may do it on the host

@@ -10,7 +10,7 @@ from torch import Tensor
 from tensorlaws_impl._engine.interrupts import finish
 from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.residency.residency import Residency
-from tensorlaws_impl._engine.tensors.segment import Segment
+from tensorlaws_impl._engine.tensors.segment import Segment, share
 from tensorlaws_impl._private import engine as private
 from tensorlaws_impl._private.engine import no_dispatch, no_subclass_torch_function
 
@@ -79,9 +79,7 @@ class SegmentTensor(Tensor):
         """Do what `self.data = source` does."""
         if source is self:
             return
-        if source.layout != torch.strided or not (
-            isinstance(source, SegmentTensor) or holds_own_data(source)
-        ):
+        if not (isinstance(source, SegmentTensor) or is_plain_dense(source)):
             raise NotImplementedError("a HookParam takes its data from dense, plain tensors only")
         old, layout = self._segment, Layout.of(source)
         if thread.in_fetcher and old.residency is None and layout[:3] == Layout.of(self)[:3]:
@@ -99,17 +97,31 @@ class SegmentTensor(Tensor):
             new.settle()
         elif residency is None or source.device != residency.store.device or source.numel() == 0:
             new = Segment.over(source.untyped_storage())
-        else:  # into a new segment, since views of the old one keep the old values
-            own = source.detach().clone()
-            new, layout = Segment().adopt(residency, own.untyped_storage()), Layout.of(own)
+        else:
+            new, layout = share(residency, source.untyped_storage(), layout)
         self._rebind(new, layout)
         if new is not old and new.when_lost is None:
             new.when_lost, old.when_lost = old.when_lost, None
         if residency is not None:
-            if old.residency is None and new.when_lost is not None:
-                residency.chores.append(new.when_lost)  # buffers come back with it
+            was_away = old.residency is None
             del old
+            residency.do_chores()
             residency.sweep()
+            if was_away and new.when_lost is not None:
+                residency.chores.add(new.when_lost, new.when_lost)  # buffers come back after it
+
+    def _state_like(self, values: Tensor) -> "SegmentTensor":
+        """An offloaded copy of `values`, which an ordinary optimizer keeps for this tensor."""
+        assert self._segment.residency is not None
+        segment = Segment().adopt(self._segment.residency, values.untyped_storage())
+        segment.is_state = True
+        return self._view_class()._over(segment, Layout.of(values))
+
+    def _move_out(self, storage: torch.UntypedStorage | None = None) -> None:
+        """Get memory that others may hold: see `Segment.move_out`."""
+        if self._segment.residency is not None and self._segment.shared is None:
+            self._before_moving()
+            self._segment.move_out(storage)
 
     def _is_offloaded(self) -> bool:
         return self._home is not None and self._home.has_model
@@ -146,12 +158,27 @@ class SegmentTensor(Tensor):
 
 
 def _takes_data(target: Tensor, source: Tensor) -> bool:
-    is_offloaded = isinstance(source, SegmentTensor) and source._segment.residency is not None
-    if is_offloaded and not isinstance(target, SegmentTensor):
-        raise NotImplementedError(
-            "a plain tensor cannot share the memory of an offloaded one: assign a clone() of it"
-        )
-    return isinstance(target, SegmentTensor) and target.is_meta == source.is_meta
+    if isinstance(target, SegmentTensor):
+        home = target._segment.residency or target._home
+        if source.is_meta and home is not None and home.before_move_to_meta is not None:
+            home.before_move_to_meta()
+        return target.is_meta == source.is_meta
+    if isinstance(source, SegmentTensor) and source._segment.residency is not None:
+        segment = source._segment
+        if segment.recipe is None:
+            raise NotImplementedError(
+                "a plain tensor cannot share the memory of an offloaded one: assign a clone() of it"
+            )
+        # A lazy cast has no bytes yet, so it can have them outside the engine.
+        segment.loose, segment.residency, segment.recipe = segment.recipe(), None, None
+        source._rebind(segment, Layout.of(source))
+        return target.device == source.device
+    return False
+
+
+def is_plain_dense(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and holds_own_data(tensor)
 
 
 def holds_own_data(tensor: Tensor) -> bool:

@@ -13,10 +13,19 @@ from tensorlaws_impl._engine.tensors.ops import Op, describe
 from tensorlaws_impl._private.engine import decompose, no_dispatch
 
 _HAVE_OWN_WAYS = frozenset([*parts.LOOKUPS, "_grouped_mm", "_to_copy"])
+_MAKE_STATE = frozenset(["zeros_like", "ones_like", "full_like", "clone"])
 
 
 def run(func: Any, args: Arguments, kwargs: Keywords) -> Any:
     op = describe(func)
+    result = _run(func, op, args, kwargs)
+    if op.name in _MAKE_STATE and find(args[:1]) and args[0]._segment.awaits_state:
+        is_state = type(result) is Tensor and result.device == args[0].device and result.numel() > 1
+        return args[0]._state_like(result) if is_state else result
+    return result
+
+
+def _run(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
     if op.is_composite:
         return decompose(func, args, kwargs)
     if op.is_view or op.needs_no_data:
@@ -47,6 +56,10 @@ def _run_with_data(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
     residency = tensors[0]._segment.residency if tensors else None
     if residency is not None and residency.chores:
         residency.do_chores()
+    if op.keeps_operands:
+        for tensor in tensors:
+            if tensor._segment.has_all_bytes():
+                tensor._move_out()
     if op.name in lazy.OPS and (result := lazy.defer(func, op, args, kwargs)) is not None:
         return result
     if all(map(_is_weight_on_device, tensors)):
@@ -66,6 +79,9 @@ def _run_with_data(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
     args, kwargs = parts.narrow(op, args, kwargs)
     if len(tensors) > 1 and not _fit_together(tensors):
         args, kwargs = _with_small_operands_copied(op, args, kwargs)
+        for tensor in find((*args, *kwargs.values())):
+            if tensor._segment.is_state:  # the step would have room if its state were not offloaded
+                tensor._move_out()
     return compute(func, op, args, kwargs)
 
 

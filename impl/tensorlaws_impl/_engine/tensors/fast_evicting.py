@@ -46,6 +46,9 @@ class _Shortcut:
     place: Place
     hollow: SegmentTensor  # an alias that has the tensor's own storage and version counter
 
+    def __deepcopy__(self, memo: object) -> None:
+        """Code that copies a tensor's attributes to a plain tensor must not copy the engine."""
+
 
 def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
     """The result of a function that only reads, or None if it has to take the general path."""
@@ -54,19 +57,23 @@ def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
     first, has_one_chunk = None, True
     for position, value in enumerate(values):
         if type(value) not in _COMMON_OTHERS and isinstance(value, Tensor):
-            shortcut = value.__dict__.get("_shortcut") or _make_shortcut(value)
+            shortcut = value.__dict__.get("_shortcut")
             if shortcut is None or shortcut.segment.chunk is not shortcut.chunk:
-                return None
+                shortcut = _make_shortcut(value)
+                if shortcut is None:
+                    return None
             operands[position] = shortcut
             if first is None:
                 first = shortcut
             elif shortcut.chunk is not first.chunk:
                 has_one_chunk = False
-    if first is None or first.residency.chores or not is_plain_eager():
+    if first is None or not is_plain_eager():
         return None
     residency, records = first.residency, is_grad_enabled()
     if records and (private.is_autocast_on() or not private.saved_tensor_hooks_are_allowed()):
         return None
+    if residency.chores:
+        residency.do_chores()
 
     with residency.lock:
         try:
@@ -105,11 +112,13 @@ def _make_shortcut(tensor: Tensor) -> _Shortcut | None:
     residency, chunk = segment.residency, segment.chunk
     if residency is None or chunk is None or not (residency.has_model and residency.has_fast_paths):
         return None
+    if not is_plain_eager():
+        return None
     with no_subclass_torch_function(), no_dispatch():
         layout = Layout.of(tensor)
         is_whole = base_of(tensor) is None and 2 * layout.bytes_used() > segment.nbytes
         fits = chunk.nbytes <= residency.store.budget and segment.start % tensor.itemsize == 0
-        if not (is_whole and fits and is_plain_eager()) or tensor.is_inference():
+        if not (is_whole and fits) or tensor.is_inference():
             return None
         with torch.inference_mode(False):
             hollow = private.make_subclass(tensor._view_class(), tensor)
@@ -172,7 +181,7 @@ def _unpack(saved: _Saved) -> Tensor:
     else:
         return source
     residency, chunk = segment.residency, segment.chunk
-    if is_grad_enabled():  # a graph of the backward pass would keep the view
+    if chunk is None or is_grad_enabled():  # a graph of the backward pass would keep the view
         return tensor._view_class()._over(segment, layout)
     with residency.lock:
         try:

@@ -8,7 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from tensorlaws_impl._engine.tensors.base import Arguments, Keywords, SegmentTensor
+from tensorlaws_impl._engine.tensors.base import (
+    Arguments,
+    Keywords,
+    SegmentTensor,
+    find,
+    holds_own_data,
+)
 from tensorlaws_impl._engine.tensors.ops import Op
 from tensorlaws_impl._private.engine import lazy_bits_honoured, shares_storage
 
@@ -19,14 +25,18 @@ def run(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
     for value in kwargs.values():
         if isinstance(value, SegmentTensor):
             return NotImplemented
+    if not all(isinstance(t, SegmentTensor) or holds_own_data(t) for t in find(args, Tensor)):
+        return NotImplemented
     segment = next(iter(operands.values()))._segment
     residency, chunk = segment.residency, segment.chunk
-    if residency is None or chunk is None or chunk.gradient_dtype is not None or residency.chores:
+    if residency is None or chunk is None or chunk.gradient_dtype is not None or chunk.is_exposed():
         return NotImplemented
     if not (residency.has_model and residency.has_fast_paths):
         return NotImplemented
     if chunk.nbytes > residency.store.budget:
         return NotImplemented
+    if residency.chores:
+        residency.do_chores()
     for tensor in operands.values():
         segment, layout = tensor._segment, tensor._layout()
         if segment.chunk is not chunk or segment.start % layout.dtype.itemsize:

@@ -44,9 +44,14 @@ class AllResident:
         self.is_on = False
         self.stats = residency.stats
         self._reserved = gradients if self.trains else 0
+        self.chores = residency.chores
+        self.residency = weakref.ref(residency)
         self._store = residency.store
         self._chunks = chunks
         self._params = [weakref.ref(param) for param in params]
+
+    def __deepcopy__(self, memo: object) -> None:
+        """Code that copies a tensor's attributes to a plain tensor must not copy the engine."""
 
     def start(self, residency: Residency) -> None:
         residency.vacate()
@@ -62,19 +67,20 @@ class AllResident:
         """Count the room that is set aside for gradients, now that it is in use."""
         self.stats.peak_resident_bytes = self._store.allocated_bytes + self._reserved
 
-    def resume(self, residency: Residency) -> None:
-        """Upload what has changed on the host."""
+    def resume(self, residency: Residency) -> bool:
+        """Upload what has changed on the host, unless it may change again. Tell whether it did."""
         live = [chunk for chunk in self._chunks if chunk.segments]
+        if any(chunk.is_exposed() for chunk in live):
+            return False
 
         def upload() -> None:
             residency.fetch(missing := [chunk for chunk in live if not chunk.is_on_device()])
             residency.release(missing)
 
         residency.locked(upload)
-        residency.flush(
-            [chunk for chunk in live if chunk.last_copy]
-        )  # this path waits for no event
+        residency.flush(chunk for chunk in live if chunk.last_copy)  # this path waits for no event
         self.is_on = residency.lease is self
+        return True
 
     def before_fetch(self, residency: Residency, chunks: Sequence[Chunk]) -> None:
         """End if fetching `chunks` might evict something."""
@@ -113,6 +119,10 @@ def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
     # Autocast's copies of the weights would be saved for backward, outside the budget.
     if lease is None or is_tracing() or (records and (is_autocast_on() or not is_plain_eager())):
         return None
+    if lease.chores and (residency := lease.residency()) is not None:
+        residency.do_chores()
+        if not lease.is_on:
+            return None
     lease.stats.hits += 1
     if records:  # autograd has to see the parameters themselves
         with no_subclass_torch_function(), no_dispatch():

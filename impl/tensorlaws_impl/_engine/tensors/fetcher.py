@@ -36,7 +36,7 @@ class ChunkFetcher(Residency):
 
     def trans_to_compute(self, params: Iterable[SegmentTensor]) -> list[Chunk]:
         """The chunks of `params`. Those that are resident will not be evicted until released."""
-        chunks = list(dict.fromkeys(map(self._chunk_of, params)))
+        chunks = self._chunks_of(params)
         for chunk in chunks:
             if not chunk.cache.is_null():
                 chunk.cache.trans_state(COMPUTE)
@@ -50,7 +50,10 @@ class ChunkFetcher(Residency):
         """Release the chunks of `params` after an op of the forward ("f") or backward ("b")."""
         if phase not in _STATE_AFTER:
             raise ValueError(f"phase must be 'f' or 'b', not {phase!r}")
-        self.release(map(self._chunk_of, params), _STATE_AFTER[phase])
+        self.release(self._chunks_of(params), _STATE_AFTER[phase])
+
+    def _chunks_of(self, params: Iterable[SegmentTensor]) -> list[Chunk]:
+        return list({self._chunk_of(p): None for p in params if p._segment.shared is None})
 
     def _chunk_of(self, param: SegmentTensor) -> Chunk:
         segment = param._segment
@@ -88,7 +91,7 @@ def _nest(pending: list[tuple[Any, dict[int, SegmentTensor]]], work: Callable[[]
     phase = "f" if graph_task_id() == -1 else "b"
 
     def with_residency() -> T:
-        chunks: Any = list(dict.fromkeys([param._segment.chunk for param in params]))
+        chunks = list({chunk: None for param in params if (chunk := param._segment.chunk)})
         fetcher.fetch(chunks)
         result = _nest(pending[1:], work)
         # A hook in backward may use a gradient whose neighbours are yet to come.

@@ -1,6 +1,7 @@
 """Moves each gradient into a chunk as soon as autograd has made it."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -9,16 +10,22 @@ from torch import Tensor
 from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.residency.chunk import Chunk
 from tensorlaws_impl._engine.residency.residency import HOLD_AFTER_BWD, Residency
-from tensorlaws_impl._engine.tensors.base import holds_own_data
+from tensorlaws_impl._engine.tensors.base import is_plain_dense
 from tensorlaws_impl._engine.tensors.segment import Segment
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
 from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
-from tensorlaws_impl._private.engine import has_late_hook, never_compile, no_subclass_torch_function
+from tensorlaws_impl._private.engine import (
+    has_late_hook,
+    never_compile,
+    no_subclass_torch_function,
+    version_of,
+)
+from tensorlaws_impl._private.holders import is_gradient_held
 
 
 def watch_gradient(param: Tensor) -> None:
     """`param` is a HookParam, or a wrapper of ChunkTensors. A frozen one may thaw."""
-    if _segment_of(param).chunk is None or has_late_hook(param, keep_gradient):
+    if _segment_of(param).residency is None or has_late_hook(param, keep_gradient):
         return
     with no_subclass_torch_function():
         if (param.is_floating_point() or param.is_complex()) and not param.is_inference():
@@ -52,14 +59,20 @@ def keep_gradient(param: Any) -> None:
         return resident[0].note_gradients()
     segment = param.__dict__.get("_segment") or _segment_of(param)
     residency, chunk = segment.residency, segment.chunk
-    if residency is None or chunk is None:
+    if residency is None:
         return
     with no_subclass_torch_function():
-        grad = param.grad
-        if grad is None:
+        if param.grad is None:
             return
-        if type(grad) is not ChunkTensor:  # later passes add to the ChunkTensor in place
-            grad = param.grad = _stored(residency, chunk, param, grad)
+        if type(param.grad) is not ChunkTensor:  # later passes add to the ChunkTensor in place
+            # One that autograd has just made has not been added to.
+            if version_of(param.grad) and _is_the_callers(param, chunk):
+                keep_gradient_later(param)
+            else:
+                param.grad = _stored(residency, chunk, param, param.grad)
+        grad = param.grad
+    if chunk is None:
+        return
     if not (chunk.backing.needs_reduce or residency.memory.non_blocking):
         return  # there is no one to tell, and no gain in leaving early
     gradients = grad._segment.chunk if isinstance(grad, ChunkTensor) else None
@@ -72,16 +85,47 @@ def keep_gradient(param: Any) -> None:
             residency.locked(functools.partial(residency.release, (gradients,), HOLD_AFTER_BWD))
 
 
+def keep_gradient_later(param: Any) -> None:
+    """Move the gradient into a chunk once nobody else holds it."""
+    if (residency := _segment_of(param).residency) is not None:
+        residency.chores.add(id(param), functools.partial(_keep_unless_held, weakref.ref(param)))
+
+
+def _keep_unless_held(reference: "weakref.ref[Any]") -> bool:
+    param = reference()
+    with no_subclass_torch_function():
+        if param is None or type(param.grad) is not Tensor or not is_plain_dense(param.grad):
+            return False
+        if is_gradient_held(param):
+            return True
+    keep_gradient(param)
+    return False
+
+
+def _is_the_callers(param: Tensor, chunk: Chunk | None) -> bool:
+    if not is_plain_dense(param.grad):  # type: ignore[arg-type]
+        return False
+    if chunk is None or not chunk.backing.needs_reduce:
+        return is_gradient_held(param)
+    # Autograd may still hold the memory of a new gradient. That is no reason to raise.
+    if is_gradient_held(param, or_its_memory=False):
+        raise NotImplementedError(
+            "the gradient of a sharded parameter cannot be a tensor that you still hold: "
+            "assign a clone() of it"
+        )
+    return False
+
+
 def _segment_of(param: Any) -> Segment:
     return next((each._segment for each in chunk_tensors_in(param)), Segment())
 
 
-def _stored(residency: Residency, chunk: Chunk, param: Tensor, grad: Tensor) -> Tensor:
-    if chunk.backing.needs_reduce and grad.is_sparse:
+def _stored(residency: Residency, chunk: Chunk | None, param: Tensor, grad: Tensor) -> Tensor:
+    if chunk is not None and chunk.backing.needs_reduce and grad.is_sparse:
         grad = grad.to_dense()
-    if grad.requires_grad or grad.layout != torch.strided or not holds_own_data(grad):
+    if grad.requires_grad or not is_plain_dense(grad):
         return grad  # a chunk can keep neither a history nor another format
-    if not isinstance(param, ChunkTensor):
+    if chunk is None or not isinstance(param, ChunkTensor):
         return _stored_apart(residency, grad)
     weights, dtype = param._layout(), grad.dtype
     layout, nbytes = _gradient_layout(weights, dtype)
@@ -90,6 +134,9 @@ def _stored(residency: Residency, chunk: Chunk, param: Tensor, grad: Tensor) -> 
 
     gradients = gradient_chunk(residency, chunk, weights.dtype, dtype)
     start = param._segment.start * dtype.itemsize // weights.dtype.itemsize
+    is_exposed = gradients.is_exposed()
+    if is_exposed and start in gradients.handed_out and gradients.handed_out[start].is_held():
+        return _stored_apart(residency, grad)  # someone has kept the last gradient's memory
     if not gradients.segments:
         gradients.arrivals = 0
     elif (reference := gradients.segments.get(start)) and (earlier := reference()):
@@ -97,7 +144,8 @@ def _stored(residency: Residency, chunk: Chunk, param: Tensor, grad: Tensor) -> 
     segment = Segment()
     with residency.lock:
         try:
-            if gradients.nbytes > residency.store.budget and gradients.backing.has_all_bytes():
+            is_too_large = gradients.nbytes > residency.store.budget
+            if is_exposed or (is_too_large and gradients.backing.has_all_bytes()):
                 storage = segment.place(residency, gradients, start, nbytes).on_host(to_write=True)
                 assert storage is not None
                 layout.over(storage).copy_(grad)

@@ -1,9 +1,9 @@
 """Casts of weights that take no memory between the ops that use them.
 
-Autocast's copy of a weight, or the float form of a quantized one, would stay on the device until
-backward, and together these outgrow any budget. So such a cast gives a lazy tensor, whose values
-are computed again for each op that reads it. It still acts as a copy: before it or its source is
-written, it gets a chunk of its own.
+Autocast's copy of a weight, `weight.to(x.dtype)` or the float form of a quantized one would stay on
+the device until backward, and together these outgrow any budget. So such a cast gives a lazy
+tensor, whose values are computed again for each op that reads it. It still acts as a copy: before
+it or its source is written, it gets a chunk of its own.
 """
 
 import functools
@@ -19,7 +19,7 @@ from tensorlaws_impl._engine.tensors.base import Arguments, Keywords, SegmentTen
 from tensorlaws_impl._engine.tensors.compute import compute
 from tensorlaws_impl._engine.tensors.ops import Op
 from tensorlaws_impl._engine.tensors.segment import Segment
-from tensorlaws_impl._private.engine import is_inside_autocast, no_subclass_torch_function
+from tensorlaws_impl._private.engine import base_of, is_inside_autocast, no_subclass_torch_function
 
 # What dequantizing does after its cast.
 _SCALINGS = ("mul", "div", "add", "sub")
@@ -39,6 +39,8 @@ def defer(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Tensor | None
     tensors = find(args, Tensor)
     for tensor in tensors:
         if not isinstance(tensor, SegmentTensor) or tensor._segment.residency is not residency:
+            return None
+        if tensor._segment.is_exposed():  # no write to it could be noticed
             return None
     is_lazy = any(tensor._segment.recipe is not None for tensor in tensors)
     if op.name in _SCALINGS:
@@ -86,7 +88,10 @@ def _is_kept_cast(source: SegmentTensor, is_lazy: bool, options: Keywords) -> bo
     if not torch.is_grad_enabled():
         return source.requires_grad and dtype != source.dtype and is_inside_autocast()
     dequantizes = dtype.is_floating_point and source.itemsize == 1 and source.dim() > 1
-    return is_lazy or dequantizes or is_inside_autocast()
+    # What `p.data` and `p.detach()` give is on its way out of the model, and into no graph.
+    is_detached = source._owner is not None and base_of(source) is None
+    is_for_an_op = dtype != source.dtype and source.dim() > 1 and not is_detached
+    return is_lazy or dequantizes or is_for_an_op or is_inside_autocast()
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

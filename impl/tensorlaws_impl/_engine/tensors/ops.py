@@ -55,6 +55,11 @@ class Op:
     is_foreach: bool = False
     # It treats each element by itself.
     is_pointwise: bool = False
+    # It is not one of ATen's, so it may keep an operand after it returns.
+    is_foreign: bool = False
+    # It is known to: it takes or gives an object, such as a process group or packed weights.
+    keeps_operands: bool = False
+    is_collective: bool = False
     # It is torch's own, takes no list of tensors and returns one tensor. It writes to nothing but
     # `out` or its first argument, and needs no more of that than its layout covers.
     is_simple: bool = False
@@ -73,7 +78,11 @@ def describe(func: Any) -> Op:
     arguments = schema.arguments
     declared = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
     hidden = [a.name for a in arguments if a.name in _UNDECLARED_WRITES and "backward" not in name]
+    if func.namespace == "c10d":  # whose schemas declare no writes
+        hidden = [a.name for a in arguments if "Tensor" in str(a.type)]
     names = [a.name for a in arguments]
+    is_collective = "c10d" in func.namespace
+    has_objects = any(a.type.kind() == "ClassType" for a in [*arguments, *schema.returns])
     one_tensor = func.namespace == "aten" and sum("Tensor" in str(a.type) for a in arguments) == 1
     aliases = any(result.alias_info is not None for result in schema.returns)
     resizes = name in _RESIZES or any(a.is_out for a in arguments)
@@ -98,6 +107,9 @@ def describe(func: Any) -> Op:
         may_resize=resizes,
         sees_storage=sees_storage,
         is_simple=is_simple,
+        is_foreign=func.namespace != "aten",
+        keeps_operands=is_collective or has_objects,
+        is_collective=is_collective,
         is_foreach=name.startswith(_ONE_BY_ONE) or name in _FUSED_STEPS,
         is_pointwise=torch.Tag.pointwise in func.tags,
     )

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.tensors import fast_evicting, fast_resident, large_embedding
-from tensorlaws_impl._engine.tensors.base import find, holds_own_data
+from tensorlaws_impl._engine.tensors.base import find, is_plain_dense
 from tensorlaws_impl._engine.tensors.fetcher import ChunkFetcher, Defaults
 from tensorlaws_impl._engine.tensors.gradients import watch_gradient
 from tensorlaws_impl._engine.tensors.ops import READERS, READERS_IF
 from tensorlaws_impl._engine.tensors.segment import Segment
+from tensorlaws_impl._engine.tensors.serializers import prepare_serializers
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
 from tensorlaws_impl._private import engine as private
 from tensorlaws_impl._private.engine import never_compile, no_subclass_torch_function
@@ -27,12 +28,14 @@ _SPLITS = frozenset([torch.tensor_split, Tensor.tensor_split])
 
 # cuDNN takes the weights of all layers in one op, and keeps a flat copy of them for backward.
 _RECURRENT = frozenset([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu])
-_SPECIAL = _SPLITS | _RECURRENT | {private.flatten_rnn_weights, F.embedding}
+_SPECIAL = _SPLITS | _RECURRENT | {private.flatten_rnn_weights, F.embedding, Tensor.to}
 
 
 def _call_special(func: Any, args: Any, kwargs: Any) -> Any:
     if func is F.embedding:
         return large_embedding.embedding(*args, **kwargs)
+    if func is Tensor.to:  # torch copies from "cpu" to "cpu:0", which would move a whole model
+        return func(*map(_without_cpu_index, args), **kwargs)
     if func in _SPLITS:
         args = (*args[:1], *map(_copied, args[1:]))
         return func(*args, **{k: v if k == "input" else _copied(v) for k, v in kwargs.items()})
@@ -41,6 +44,10 @@ def _call_special(func: Any, args: Any, kwargs: Any) -> Any:
     if func in _RECURRENT:
         return private.without_cudnn(lambda: func(*args, **kwargs))
     return None  # flatten_parameters() would move the weights into one block outside the budget
+
+
+def _without_cpu_index(value: Any) -> Any:
+    return "cpu" if isinstance(value, str | torch.device) and str(value) == "cpu:0" else value
 
 
 def _copied(value: Any) -> Any:
@@ -65,7 +72,7 @@ class HookParam(ChunkTensor, nn.Parameter):
         if isinstance(data, ChunkTensor):
             segment = data._segment
             segment.settle()
-        elif holds_own_data(data) and data.layout == torch.strided and not data.is_nested:
+        elif is_plain_dense(data):
             segment = Segment.over(data.untyped_storage())
         else:
             raise NotImplementedError("HookParam needs a dense tensor that holds its own data")
@@ -121,6 +128,7 @@ class HookParam(ChunkTensor, nn.Parameter):
 
     @classmethod
     def _over(cls, segment: Segment, layout: Layout) -> Any:
+        prepare_serializers()
         param = super()._over(segment, layout)
         watch_gradient(param)
         return param

@@ -80,7 +80,7 @@ def _part(tensor: SegmentTensor) -> SegmentTensor:
         layout = layout._replace(stride=tuple(new if old else 0 for old, new in steps), offset=0)
 
     with residency.lock:
-        if segment.parts is None or len(segment.parts) >= _MOST_PARTS:
+        if segment.parts is None or len(segment.parts) >= _MOST_PARTS or chunk.is_exposed():
             segment.parts = {}
         if (part := segment.parts.get(source)) is None:
             residency.sweep()

@@ -11,6 +11,7 @@ from tensorlaws_impl._engine.tensors import accumulate, dispatch
 from tensorlaws_impl._engine.tensors.base import DATA, SegmentTensor
 from tensorlaws_impl._engine.tensors.fetcher import with_fetched
 from tensorlaws_impl._engine.tensors.segment import Segment
+from tensorlaws_impl._engine.tensors.serializers import save_as_if_on
 from tensorlaws_impl._private import engine as private
 from tensorlaws_impl._private.engine import never_compile, no_subclass_torch_function
 
@@ -52,26 +53,30 @@ class ChunkTensor(SegmentTensor):
     # What torch would do by reading memory, with no op.
 
     def _at_rest(self) -> Tensor:
-        """A plain tensor over the current values, on the host if they are in a chunk."""
+        """A plain tensor over the current values, to read at once. It may be on the host."""
         with no_subclass_torch_function():
             if self._segment.residency is None:  # a default fetcher may have put the values away
                 return with_fetched([self], lambda: Layout.of(self).over(self._segment.read()))
             return Layout.of(self).over(self._segment.read())
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """The host's copy, to read or to compare. Sharded tensors have none."""
+        """The weight's own bytes, to read or write. They are on the host if it is in a chunk."""
         # On a fast path the tensor has its real storage, and a kernel written in Python wants that.
         if private.is_dispatch_off() or not self._has_all_bytes():
             return super().untyped_storage()
-        return self._segment.read()
+        storage = self._segment.expose()
+        return self._segment.read() if storage is None else storage
 
     def _has_all_bytes(self) -> bool:
-        chunk = self._segment.chunk
-        return chunk is None or chunk.backing.has_all_bytes()
+        return self._segment.has_all_bytes()
 
     def data_ptr(self) -> int:
+        if not self._has_all_bytes():
+            raise NotImplementedError("a sharded tensor has no address: take that of a clone()")
         offset = int(self.storage_offset()) * self.element_size()
         return self.untyped_storage().data_ptr() + offset if self.numel() else 0
+
+    const_data_ptr = data_ptr
 
     @never_compile
     def tolist(self) -> Any:
@@ -81,12 +86,21 @@ class ChunkTensor(SegmentTensor):
     def numpy(self, *, force: bool = False) -> Any:
         if not force and not self.is_cpu:
             raise TypeError(f"can't convert a {self.device} tensor to numpy: call cpu() first")
-        plain = self._at_rest().requires_grad_(self.requires_grad)
-        if self._segment.residency is None:
-            return plain.numpy(force=force)
-        array = plain.numpy(force=force).copy()
-        array.flags.writeable = False  # a write would be lost
+        if self.is_cpu and self._has_all_bytes() and self._segment.residency is not None:
+            plain = Layout.of(self).over(self.untyped_storage())
+            return plain.requires_grad_(self.requires_grad).numpy(force=force)
+        array = self._at_rest().requires_grad_(self.requires_grad).numpy(force=force)
+        if self._segment.residency is not None:
+            array = array.copy()
+            array.flags.writeable = not self.is_cpu  # where plain torch would see a write
         return array
+
+    def apply_(self, callable: Any) -> "ChunkTensor":
+        if not self.is_cpu or not self._has_all_bytes():
+            raise TypeError("apply_ is only implemented on CPU tensors that are not sharded")
+        plain = Layout.of(self).over(self.untyped_storage())
+        plain.requires_grad_(self.requires_grad).apply_(callable)
+        return self
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         if self._segment.residency is not None:
@@ -109,6 +123,19 @@ class ChunkTensor(SegmentTensor):
         """Torch formats a 0-d tensor as a number only if it is of no subclass."""
         is_number = self.dim() == 0 and not isinstance(self, torch.nn.Parameter)
         return format(self.detach().item(), spec) if is_number else super().__format__(spec)
+
+    def module_load(self, other: Tensor, assign: bool = False) -> Tensor:
+        """What `load_state_dict` swaps with this tensor, if swapping is on: an offloaded one."""
+        residency = self._segment.residency
+        if residency is not None and residency.lease is not None:
+            residency.lease.end(residency)  # torch swaps no tensor that has a weak reference
+        made = copy.copy(self)
+        vars(made)["_home"] = self._home
+        if assign:
+            made.data = other.to(self.device)
+        else:
+            self.copy_(other)
+        return made
 
     # Copies.
 
@@ -145,9 +172,23 @@ class ChunkTensor(SegmentTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saved straight from the host. It loads as a plain tensor, without this package."""
         plain = self._at_rest()
-        if plain.device == self.device:
-            return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-        return private.rebuild_on_device, (plain, self.dtype, str(self.device), self.requires_grad)
+        if plain.device != self.device:
+            save_as_if_on(self.device, plain.untyped_storage())
+        return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def _conversion(name: str) -> Any:
+    """`torch.tensor([p[0], p[1]])` converts each element to a number with dispatch turned off."""
+    inherited = getattr(Tensor, name)
+
+    def convert(self: ChunkTensor) -> Any:
+        return inherited(self._at_rest() if private.is_dispatch_off() else self)
+
+    return convert
+
+
+for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
+    setattr(ChunkTensor, _name, _conversion(_name))
 
 
 def _written_in_python(name: str) -> Any:
