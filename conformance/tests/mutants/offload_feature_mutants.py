@@ -1,9 +1,12 @@
 """Engines with one fault each, where offloading meets another feature."""
 
 import copy
+import functools
 import types
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import nn
 
 from mutants.offload_mutants import engine, of_class, owners
@@ -157,6 +160,35 @@ def zeros_for_missing_weights(module, device, budget, path):
         return module.to_empty(device=device)
 
 
+def maps_whole_file(file, writable):
+    with safe_open(file, "pt") as opened:
+        return {key: opened.get_tensor(key) for key in opened.offset_keys()}
+
+
+def last_name_wins(module, device, budget, path):
+    state = load_file(path)
+    for name, p in module.named_parameters(remove_duplicate=False):
+        torch.utils.swap_tensors(p, nn.Parameter(state[name].to(device)))
+    return module
+
+
+def casts_on_the_device(module, device, budget, path):
+    """Each layer is read from the file for its call."""
+
+    def run(layer, name, x):
+        weight = load_file(path)[f"{name}.weight"].to(device).to(layer.weight.dtype)
+        return nn.functional.linear(x, weight)
+
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Linear):
+            layer.forward = functools.partial(run, layer, name)
+    return module
+
+
+def with_files(name, manage_files):
+    return engine(sound, name, manage_files=manage_files)
+
+
 def fetched_for_each_call(name, keeps_casts=False, **options):
     """Runs a copy of each layer on the device, and holds a graph's tensors on the host."""
 
@@ -180,7 +212,25 @@ def fetched_for_each_call(name, keeps_casts=False, **options):
     return OffloadSubject(name=name, manage=manage, **options)
 
 
+UNWATCHED = functools.partial(from_files, watch=False)
+MAPPED_WHOLE = functools.partial(from_files, map_file=maps_whole_file)
+
 MUTANTS, SUBJECTS = listed(
+    Mutant("offload.files", with_files("reads_new_bytes", UNWATCHED), "overwritten_in_use"),
+    Mutant(
+        "offload.files", with_files("maps_all", MAPPED_WHOLE), "larger_than_memory", "cpu", "crash"
+    ),
+    Mutant("offload.files", with_files("last_wins", last_name_wins), "tied_pair_*"),
+    Mutant(
+        "offload.files", with_files("casts_late", casts_on_the_device), "cast_within_budget", "sim"
+    ),
+    Mutant(
+        "offload.placement",
+        fetched_for_each_call("names_the_host"),
+        "inputs_follow_a_parameter",
+        "sim",
+        "crash",
+    ),
     Mutant("offload.writes", of_class(ForeachKeepsVersion), "foreach_SGD"),
     Mutant("offload.parts", of_class(KeepsOldParts), "select"),
     Mutant("offload.hooks", engine(adds_hooks_again), "forward"),

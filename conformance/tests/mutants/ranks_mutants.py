@@ -74,7 +74,48 @@ def without_masters(model, kind, **options):
     return kind(model.parameters(), **options)
 
 
+def reduces_first_use_in_half_precision(module, device, budget):
+    """In bfloat16, a weight's gradient has the part from its first use alone."""
+
+    def later_calls_give_nothing(layer, inputs, output):
+        layer.calls = getattr(layer, "calls", 0) + 1
+        if layer.calls > 1 and layer.weight.dtype == torch.bfloat16:
+            return torch.nn.functional.linear(inputs[0], layer.weight.detach(), layer.bias)
+
+    def reset(*_):
+        for layer in linears:
+            layer.calls = 0
+
+    linears = [layer for layer in module.modules() if isinstance(layer, torch.nn.Linear)]
+    for layer in linears:
+        layer.register_forward_hook(later_calls_give_nothing)
+    module.register_forward_pre_hook(reset)
+    return replicate(module, device, budget) if dist.is_initialized() else module.to(device)
+
+
+def gathers_copies(module, device, budget):
+    def copy_entries(module, state, prefix, metadata):
+        state.update({key: value.clone() for key, value in state.items()})
+
+    module.register_state_dict_post_hook(copy_entries)
+    return replicate(module, device, budget)
+
+
 MUTANTS, SUBJECTS = listed(
+    Mutant(
+        "ranks.combinations",
+        engine("half_of_a_gradient", reduces_first_use_in_half_precision),
+        "bfloat16_twice/2",
+    ),
+    Mutant(
+        "offload.combinations",
+        OffloadSubject(name="half_of_a_gradient_alone", manage=reduces_first_use_in_half_precision),
+        "bfloat16_twice",
+    ),
+    Mutant("ranks.single_process", engine("copies", gathers_copies), "distributed_checkpoint/2"),
+    Mutant("ranks.drift", engine("copy_is_alone"), "deep_copy/2"),
+    Mutant("ranks.drift", engine("new_layer_is_alone"), "inserted_layer/2"),
+    Mutant("ranks.drift", engine("own_buffers"), "random_buffer/2"),
     Mutant("ranks.single_process", engine("sums", reducing(sum_of_ranks)), "Linear/2"),
     Mutant("ranks.schedules", engine("reduces_once", reduces_first_gradient_only)),
     Mutant("ranks.agree", engine("drifts", reducing(rounds_by_rank)), "steps/2"),

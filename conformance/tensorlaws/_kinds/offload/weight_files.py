@@ -1,7 +1,12 @@
 """A model's weights in safetensors files, as transformers saves them."""
 
+import contextlib
 import copy
 import json
+import math
+import resource
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,3 +43,36 @@ def emptied(module: nn.Module) -> Any:
     """A copy whose parameters are on the meta device, and tied as before."""
     empty = {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in module.parameters()}
     return copy.deepcopy(module, empty)
+
+
+def append_zeros(path: Path, shapes: dict[str, Sequence[int]]) -> None:
+    """Add float32 tensors to a file, as a hole that takes neither memory nor disk."""
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header, end = json.loads(data[8:start]), len(data) - start
+    for name, shape in shapes.items():
+        first, end = end, end + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": list(shape), "data_offsets": [first, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text + data[start:])
+        file.truncate(8 + len(text) + end)
+
+
+def process_bytes(field: str) -> int:
+    """From Linux's account of this process. No file backs the bytes of "RssAnon"."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition(f"{field}:")[2].split()[0])
+
+
+@contextlib.contextmanager
+def limited_memory(nbytes: int) -> Iterator[None]:
+    """On Linux, fail once the process has this much more writable memory, private maps included."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if sys.platform == "linux" and before[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (process_bytes("VmData") + nbytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

@@ -209,6 +209,14 @@ def tied_far_apart(subject: Engine) -> Steps:
     yield weights(model)
 
 
+def optimizer_made_after_inference(subject: Engine) -> Steps:
+    first, last = tied(linear(), linear())  # so that only the root can own the weight
+    model = subject.manage(Net(first, stack(6), last))
+    subject.infer(model)
+    subject.train(model, subject.optimizer_for(model, lr=0.1))
+    yield weights(model)
+
+
 def func_transforms(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     yield torch.func.vmap(model)(subject.batch())

@@ -48,7 +48,8 @@ _BORROWED = (
     (
         scenarios_in(state_dict.__name__, "state_dict"),
         "load_changed load_from_another load_part load_wrong_shape tied_weights "
-        "held_while_running after_step keep_best resume",
+        "held_while_running after_step keep_best resume averaged_in_place "
+        "distributed_checkpoint",
     ),
     (
         scenarios_in(access.__name__, "access"),
@@ -67,7 +68,8 @@ _QUICK = """
 own_inputs Linear Embedding tied frozen unused odd_sizes scalar transposed float64 buffer
 reentrant_checkpoint AdamW stock_AdamW two_backward_passes two_forward_passes thaw_later
 frozen_under_checkpoint clip_norm assign_gradient load_part resume write_through_view init
-penalty_in_loss error_in_backward two_models_in_one_graph step_in_backward
+penalty_in_loss error_in_backward two_models_in_one_graph step_in_backward averaged_in_place
+distributed_checkpoint
 """
 
 

@@ -1,7 +1,9 @@
 """Saving and loading."""
 
 import copy
+import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -99,6 +101,28 @@ def load_by_assignment(subject: Engine) -> Steps:
     changed = {name: value * 0.9 for name, value in model.state_dict().items()}
     model.load_state_dict({k: v.to(subject.device) for k, v in changed.items()}, assign=True)
     yield subject.infer(model), subject.infer(model)
+
+
+def averaged_in_place(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear()))
+    subject.infer(model)
+    with subject.may_refuse(Exception):
+        for value in model.state_dict().values():
+            value.mul_(0.75).add_(0.01)
+    yield subject.infer(model), state(model)
+
+
+def distributed_checkpoint(subject: Engine) -> Steps:
+    import torch.distributed.checkpoint as dcp
+
+    source, model = map(subject.manage, [Net(linear()), Net(linear())])
+    subject.infer(source), subject.infer(model)
+    with tempfile.TemporaryDirectory() as own:
+        saving: Any = dcp.async_save(source.state_dict(), checkpoint_id=subject.folder or own)
+        saving.result()
+        with subject.may_refuse(Exception):
+            dcp.load(model.state_dict(), checkpoint_id=subject.folder or own)  # in place
+    yield subject.infer(model), state(model)
 
 
 def whole_model(subject: Engine) -> Steps:
