@@ -92,18 +92,16 @@ def smollm2(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time the working tree with pytest-benchmark. Arguments go to pytest, as in `-- -k hooks`."""
-    install(session, "accelerate", "diffusers", "pytest-benchmark", extra="transformers")
-    options = ["--benchmark-max-time=0.5", "--benchmark-min-rounds=3", "--benchmark-disable-gc"]
-    options += ["--benchmark-columns=median,iqr,rounds", "--benchmark-name=short"]
-    session.run("pytest", "-q", "asv_benchmarks/tests/bench_times.py", *options, *session.posargs)
+    """Run the reference's benchmarks on the working tree: all, or some as in `-- -k hooks`."""
+    install(session, "accelerate", "diffusers", extra="transformers")
+    session.run("python", "-m", "scripts.bench_figures", *session.posargs)
 
 
 @nox.session
 def figures(session: nox.Session) -> None:
-    """Measure the figures of docs/benchmarks.md and rewrite it: all, or the parts named."""
-    install(session, "accelerate", "diffusers", "matplotlib", extra="transformers")
-    session.run("python", "-m", "scripts.bench_figures", *session.posargs)
+    """Measure the tables of docs/benchmarks.md and rewrite them: all, or some as in `-- hooks`."""
+    install(session, "accelerate", "diffusers", extra="transformers")
+    session.run("python", "-m", "scripts.bench_figures", "--write", *session.posargs)
 
 
 def asv(session: nox.Session, command: str, *arguments: str, **options: Any) -> None:
@@ -125,7 +123,7 @@ def asv_run(session: nox.Session) -> None:
 
 @nox.session(name="asv-continuous")
 def asv_continuous(session: nox.Session) -> None:
-    """Compare `-- BASE HEAD [asv's options]`, by default main and HEAD. Fails if a count rose."""
+    """Compare `-- BASE HEAD [asv's options]`, by default main and HEAD. Fails on a regression."""
     named = list(itertools.takewhile(lambda word: not word.startswith("-"), session.posargs))
     if len(named) > 2:
         session.error("give at most two commits, BASE and HEAD, and then asv's options")
@@ -137,6 +135,7 @@ def asv_continuous(session: nox.Session) -> None:
     asv(session, "continuous", *commits, *session.posargs[len(named) :], success_codes=[0, 1, 2])
     summary = os.environ.get("GITHUB_STEP_SUMMARY")
     options = ["--summary", summary] if summary else []
+    install(session)  # the gate is that of `tensorlaws bench`
     session.run("python", "scripts/bench_gate.py", *commits, *options)
 
 

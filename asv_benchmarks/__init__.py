@@ -1,8 +1,8 @@
-"""The reference's benchmarks, which asv, pytest-benchmark and docs/benchmarks.md all run.
+"""The reference's benchmarks, which asv and scripts/bench_figures.py run.
 
-They draw their workloads from `tensorlaws._bench`. asv installs each commit in turn, and all must
-meet the same workloads. So `tensorlaws` comes from this working tree, and only `tensorlaws_impl`
-from the commit.
+Their workloads, counters, timer and gate are those of `tensorlaws._bench`. asv installs each commit
+in turn, and all must meet the same workloads. So `tensorlaws` comes from this working tree, and
+only `tensorlaws_impl` from the commit.
 
 Each case runs in a fork of one process. So importing a module here must neither import the
 reference nor touch CUDA: `build` does both, through `_lookup`.

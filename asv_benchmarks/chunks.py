@@ -49,7 +49,7 @@ class Moves(Timed):
         step()
         fetched = stats.bytes_fetched - before.bytes_fetched
         written = stats.bytes_written_back - before.bytes_written_back
-        if (fetched, written) != (self.total, self.total * writes):
+        if (fetched, written) != (self.total, self.total if writes else 0):
             raise RuntimeError(f"unlike a bare copy, a pass fetched {fetched} and wrote {written}")
         return step
 

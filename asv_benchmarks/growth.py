@@ -30,7 +30,7 @@ def _train(layers: int, chunk_size: int | None = None) -> Step:
     model, x = models.linears(layers, WIDTH), torch.randn(4, WIDTH)
     handle = reference("offload")(model, "cpu", layers * LAYER_BYTES // 2, chunk_size)
     optimizer = handle.optimizer(torch.optim.AdamW, lr=1e-6)
-    return engines.training(lambda: model(x).mean(), optimizer).step
+    return engines.training(lambda x: model(x).mean(), optimizer, x).step
 
 
 def _read_uneven_chunks(chunks: int) -> Step:

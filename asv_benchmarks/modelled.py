@@ -43,3 +43,11 @@ class LargeModels(_Modelled):
     @unit("bytes")
     def track_peak_bytes(self, name: str) -> int:
         return counters.peak_bytes(self.pair.job.step, self.lane.device)
+
+    @unit("bytes")
+    def track_plain_bytes_moved(self, name: str) -> int:
+        return counters.ops(self.pair.plain.step).bytes_moved
+
+    @unit("bytes")
+    def track_plain_peak_bytes(self, name: str) -> int:
+        return counters.peak_bytes(self.pair.plain.step, self.lane.device)

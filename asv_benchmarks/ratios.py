@@ -5,6 +5,7 @@ from typing import Any
 from asv_benchmarks import chunks, hooks, ranks
 from asv_benchmarks._turns import Turns
 from tensorlaws._bench.asv import unit
+from tensorlaws._bench.timing import Ratio
 
 # The class, the parameters that both cases share, and the two cases.
 COMPARISONS: dict[str, tuple[Any, tuple[Any, ...], str, str]] = {
@@ -28,8 +29,9 @@ class Engine:
 
     def setup(self, comparison: str) -> None:
         kind, shared, *self._cases = COMPARISONS[comparison]
-        self._turns = Turns(kind, *shared, lasts=self._cases)
+        self._turns = Turns(kind, "cpu", *shared, lasts=self._cases)
 
     @unit("ratio of times")
     def track_ratio(self, comparison: str) -> float:
-        return self._turns.times(seconds=0.5).ratio(*self._cases).median
+        times = self._turns.times(seconds=0.5)
+        return Ratio.of(*(times[case] for case in self._cases)).median

@@ -23,7 +23,7 @@ empty = TensorSubject(
 """
 
 
-def cases_and_cpu_seconds() -> tuple[int, float]:
+def _cases_and_cpu_seconds() -> tuple[int, float]:
     """A check of an empty subclass from a cold start, by the installed commit's own command."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "empty.py").write_text(EMPTY_SUBCLASS, encoding="utf-8")
@@ -45,5 +45,5 @@ class Speed:
 
     @unit("cases a second")
     def track_cases_per_cpu_second(self) -> float:
-        cases, seconds = cases_and_cpu_seconds()
+        cases, seconds = _cases_and_cpu_seconds()
         return cases / seconds

@@ -35,7 +35,7 @@ class DistilGPT2(Timed):
         model = engines.manage(engine, model, self.device, SHARES[budget])
         optimizer = engines.optimizer_for(engine, model, torch.optim.AdamW, lr=1e-5)
         ids = torch.randint(config.vocab_size, (1, self.tokens), device=self.device)
-        return engines.training(lambda: model(ids, labels=ids).loss, optimizer).step
+        return engines.training(lambda ids: model(ids, labels=ids).loss, optimizer, ids).step
 
 
 class Traffic(Workload):

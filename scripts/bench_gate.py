@@ -1,142 +1,86 @@
-"""Judge asv's results for a commit by those for its base. Counts decide; times are only shown.
+"""Judge asv's results for a commit by those for its base, with the gate of `tensorlaws bench`.
 
-Prints Markdown. Exit status: 0 passed, 1 failed, 2 there was nothing to judge.
+Exit status: 0 passed, 1 failed, 2 there was nothing to judge.
 """
 
 import argparse
 import itertools
 import json
 import math
-import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
-# How much a count may rise, by its unit. Any other may not rise at all. Calls move a little with
-# every edit, and Python's own memory with the addresses that it was given.
-SLACK = {"calls": 0.05, "MiB": 0.05}
-# The units of what depends on the machine's load. These are shown, and never fail.
-TIMES = ("seconds", "ratio of times", "cases a second")
-NOTABLE_TIME = 1.25
+from tensorlaws._bench import gate, text
+from tensorlaws._bench.results import Benchmark, Key, Run
+from tensorlaws._core.errors import UsageError
 
-# As asv stores them: None if the case failed, NaN if it was skipped.
-Value = float | None
+# Without plain torch's time beside them, these cannot tell a slow commit from a busy machine.
+BARE_TIMES = ("seconds", "cases a second")
 
 
-class Case(NamedTuple):
-    name: str
-    unit: str
+def _benchmark(key: Key, unit: str, value: float | None) -> Benchmark:
+    """asv stores None for a case that failed, and NaN for one that it skipped."""
+    if value is None:
+        return Benchmark(*key, verdict="crash", message="it does not run")
+    if math.isnan(value):
+        return Benchmark(*key, verdict="not_exercised", message="it is skipped")
+    if unit == "ratio of times":
+        return Benchmark(*key, ratio=value)
+    return Benchmark(*key, counts={} if unit in BARE_TIMES else {unit: value})
 
 
-class NothingToJudge(Exception):
-    pass
-
-
-def load(results: Path, commit: str) -> dict[str, dict[Case, Value]]:
-    """The values at `commit` of today's benchmarks, for each machine and environment."""
-    benchmarks = json.loads((results / "benchmarks.json").read_text(encoding="utf-8"))
-    found: dict[str, dict[Case, Value]] = {}
+def load(results: Path, commit: str) -> dict[Key, Benchmark]:
+    """The results at `commit` of today's benchmarks, by machine, environment and case."""
+    benchmarks = json.loads((results / "benchmarks.json").read_bytes())
+    found = {}
     for path in sorted(results.glob(f"*/{commit[:8]}-*.json")):
-        data = json.loads(path.read_text(encoding="utf-8"))
-        values = found[f"{path.parent.name}, {data['env_name']}"] = {}
+        data = json.loads(path.read_bytes())
         for name, row in data["results"].items():
             columns = dict(zip(data["result_columns"], row, strict=False))
             if name in benchmarks and columns.get("version") == benchmarks[name]["version"]:
                 cases = list(itertools.product(*columns["params"]))
-                results_of_cases = columns["result"] or [None] * len(cases)
-                for params, value in zip(cases, results_of_cases, strict=True):
+                values = columns["result"] or [None] * len(cases)
+                for params, value in zip(cases, values, strict=True):
                     label = ", ".join(param.strip("'") for param in params)
-                    values[Case(f"{name}({label})", benchmarks[name]["unit"])] = value
+                    key = path.parent.name, path.stem[9:], f"{name}({label})"
+                    found[key] = _benchmark(key, benchmarks[name]["unit"], value)
     return found
 
 
-def _ran(value: Value) -> bool:
-    return value is not None and not math.isnan(value)
-
-
-def verdict(unit: str, before: Value, after: Value) -> tuple[str, bool]:
-    """What to say of a case, if anything, and whether it fails the gate."""
-    if after is None:
-        return "does not run", True
-    if before is None or math.isnan(before):
-        return "new" if _ran(after) else "", False
-    if math.isnan(after):
-        return "is now skipped", True
-    if unit in TIMES:
-        is_notable = max(before, after) > NOTABLE_TIME * min(before, after)
-        return f"{after / before:.2f} times the base" if is_notable else "", False
-    if after > before * (1 + SLACK.get(unit, 0)):
-        return "rose", True
-    if abs(after - before) > before * SLACK.get(unit, 0) / 10:
-        return "fell" if after < before else "rose, within its slack", False
-    return "", False
-
-
-def _shown(value: Value) -> str:
-    return "failed" if value is None else f"{value:.7g}" if _ran(value) else "none"
-
-
-def report(base: dict[Case, Value], head: dict[Case, Value]) -> tuple[list[str], bool]:
-    """Lines of Markdown, and whether the gate passes."""
-    counts = sum(case.unit not in TIMES and _ran(value) for case, value in head.items())
-    if not counts and None not in head.values():
-        raise NothingToJudge("no count was measured: choose at least one track_ benchmark")
-    failures, notes = [], []
-    for case, after in head.items():
-        before = base.get(case, math.nan)
-        words, fails = verdict(case.unit, before, after)
-        row = f"| `{case.name}` | {_shown(before)} | {_shown(after)} | {case.unit} |"
-        if fails:
-            failures.append(f"{row} **{words}** |")
-        elif words:
-            notes.append(f"{row} {words} |")
-    times = sum(map(_ran, head.values())) - counts
-    outcome = f"**Failed** on {len(failures)}" if failures else "**Passed**"
-    lines = [f"{outcome}. Measured: {counts} counts, and {times} times, which never fail."]
-    if failures or notes:
-        lines += ["", "| case | base | head | unit | |", "|---|--:|--:|---|---|", *failures, *notes]
-    return lines, not failures
-
-
-def judge(results: Path, base: str, head: str) -> tuple[str, bool]:
+def judge(results: Path, base: str, head: str) -> gate.Judgement:
     if not (results / "benchmarks.json").is_file():
-        raise NothingToJudge(f"{results} holds no results of asv")
-    bases, heads = load(results, base), load(results, head)
-    places = sorted(bases.keys() & heads.keys())
-    if not places:
-        raise NothingToJudge(f"no machine has results for both {base[:8]} and {head[:8]}")
-    lines, passes = [f"## Benchmarks: {head[:8]} against {base[:8]}"], True
-    for place in places:
-        part, part_passes = report(bases[place], heads[place])
-        lines += ["", *([f"### {place}", ""] if len(places) > 1 else []), *part]
-        passes &= part_passes
-    return "\n".join(lines), passes
-
-
-def _commit(name: str) -> str:
-    command = ["git", "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise argparse.ArgumentTypeError(f"{name!r} names no commit")
-    return done.stdout.strip()
+        raise UsageError(f"{results} holds no results of asv")
+    before, after = load(results, base), load(results, head)
+    # A file is named after its commit and its environment, in the folder of its machine.
+    places = {(path.parent.name, path.stem[9:]) for path in results.glob(f"*/{base[:8]}-*.json")}
+    now = [benchmark for key, benchmark in after.items() if key[:2] in places]
+    if not now:
+        raise UsageError(f"no machine has results for both {base[:8]} and {head[:8]}")
+    if not any(each.counts or each.ratio or each.is_fault for each in now):
+        raise UsageError("no count was measured: choose at least one track_ benchmark")
+    # asv keeps the cases of earlier runs. And a case that the base could not run excuses nothing.
+    shared = {key: each for key, each in before.items() if key in after and not each.is_fault}
+    return gate.judge(Run(now, ["*"], {}), gate.Baseline(results, shared, {}))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("base", type=_commit)
-    parser.add_argument("head", type=_commit)
+    parser.add_argument("base", help="a commit's hash")
+    parser.add_argument("head", help="a commit's hash")
     parser.add_argument("--results", type=Path, default=Path(".asv/results"))
-    parser.add_argument("--summary", type=Path, help="a file to append the report to")
+    parser.add_argument("--summary", type=Path, help="a Markdown file to append the report to")
     options = parser.parse_args()
     try:
-        text, passes = judge(options.results, options.base, options.head)
-    except NothingToJudge as error:
+        judgement = judge(options.results, options.base, options.head)
+    except UsageError as error:
         parser.error(str(error))
-    print(text)
+    report = "\n\n".join([*text.failures(judgement), judgement.headline])
+    print(report)
     if options.summary:
+        heading = f"## Benchmarks: {options.head[:8]} against {options.base[:8]}"
         with options.summary.open("a", encoding="utf-8") as summary:
-            print(text, file=summary)
-    return 0 if passes else 1
+            print(f"{heading}\n\n```\n{report}\n```", file=summary)
+    return judgement.exit_status
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ jobs:
       matrix:
         include:
           - { python: "3.10", torch: "2.11.0" } # oldest
-          - { python: "3.11", torch: "2.13.0" } # pinned
+          - { python: "3.11", torch: "2.13.0", judges: true } # pinned
           - { python: "3.13", torch: "2.13.0" }
           - { python: "3.14", torch: "2.16.0" } # newest
     env:
@@ -62,15 +62,16 @@ jobs:
         run: python -m pip install nox && mkdir -p reports
       - name: Test on cpu, meta and sim
         run: nox -s tests
-      - name: Judge the reference on cpu, meta and sim
-        if: ${{ !cancelled() && steps.setup.outcome == 'success' }}
+      # `nox -s sweep` judges it on cpu.
+      - name: Judge the reference on meta and sim
+        if: ${{ matrix.judges && !cancelled() && steps.setup.outcome == 'success' }}
         run: >-
-          nox -s check -- tensorlaws_impl.subjects --device cpu --device meta --device sim -n 4
+          nox -s check -- tensorlaws_impl.subjects --device meta --device sim -n 4
           --json reports/report.json --html reports/report.html --summary "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v7
-        if: ${{ !cancelled() }}
+        if: ${{ matrix.judges && !cancelled() }}
         with:
-          name: report-python-${{ matrix.python }}-torch-${{ matrix.torch }}
+          name: report
           overwrite: true
           path: |
             reports/

@@ -1,10 +1,13 @@
-"""The gate fails on counts, and never on times."""
+"""asv's results, judged by the gate of `tensorlaws bench`."""
 
 import json
 import math
 
 import pytest
-from scripts.bench_gate import NothingToJudge, judge
+from scripts.bench_gate import judge
+
+from tensorlaws._bench import text
+from tensorlaws._core.errors import UsageError
 
 BASE, HEAD = "a" * 40, "b" * 40
 SKIPPED, FAILED = math.nan, None
@@ -28,53 +31,57 @@ def write(folder, commit, rows, version="1", machine="box"):
 
 
 @pytest.mark.parametrize(
-    ("unit", "before", "after", "passes", "words"),
+    ("unit", "before", "after", "failure"),
     [
-        ("bytes", 4096, 4096, True, None),
-        ("bytes", 10**9, 10**9 + 1, False, "rose"),
-        ("bytes", 4096, 2048, True, "fell"),
-        ("allocations", 0, 1, False, "rose"),
-        ("calls", 100, 104, True, "within its slack"),
-        ("calls", 100, 106, False, "rose"),
-        ("seconds", 1.0, 1.1, True, None),
-        ("seconds", 1.0, 50.0, True, "50.00 times the base"),
-        ("ratio of times", 1.0, 2.0, True, "2.00 times the base"),
-        ("modelled ratio", 1.05, 1.06, False, "rose"),
-        ("seconds", 1.0, FAILED, False, "does not run"),
-        ("bytes", 4096, FAILED, False, "does not run"),
-        ("bytes", 4096, SKIPPED, False, "is now skipped"),
-        ("bytes", SKIPPED, 4096, True, "new"),
-        ("bytes", FAILED, 4096, True, "new"),
+        ("bytes", 4096, 4096, None),
+        ("bytes", 10**9, 10**9 + 1, "bytes rose from 1,000,000,000 to 1,000,000,001"),
+        ("bytes", 4096, 2048, None),
+        ("allocations", 0, 1, "rose"),
+        ("calls", 100, 104, None),
+        ("calls", 100, 106, "rose"),
+        ("seconds", 1.0, 1.1, None),
+        ("seconds", 1.0, 50.0, None),
+        ("ratio of times", 1.0, 2.0, None),
+        ("ratio of times", 1.0, 50.0, "50.0 times slower"),
+        ("modelled ratio", 1.05, 1.06, "rose"),
+        ("seconds", 1.0, FAILED, "does not run"),
+        ("bytes", 4096, FAILED, "does not run"),
+        ("bytes", FAILED, FAILED, "does not run"),
+        ("bytes", 4096, SKIPPED, "it is skipped"),
+        ("bytes", SKIPPED, 4096, None),
+        ("bytes", FAILED, 4096, None),
     ],
 )
-def test_verdicts(tmp_path, unit, before, after, passes, words):
+def test_verdicts(tmp_path, unit, before, after, failure):
     write(tmp_path, BASE, {unit: [before, SKIPPED], "chunks": [1, SKIPPED]})
     write(tmp_path, HEAD, {unit: [after, SKIPPED], "chunks": [1, SKIPPED]})
-    text, passed = judge(tmp_path, BASE, HEAD)
-    rows = [line for line in text.splitlines() if line.startswith("| `")]
-    assert passed == passes
-    assert [f"track_{unit}(cpu)" in row and words in row for row in rows] == [True] * bool(words)
+    judgement = judge(tmp_path, BASE, HEAD)
+    assert judgement.exit_status == (1 if failure else 0)
+    if failure:
+        [told] = text.failures(judgement)
+        assert f"track_{unit}(cpu)" in told
+        assert failure in told
 
 
 def test_a_commit_that_does_not_build_fails(tmp_path):
     write(tmp_path, BASE, {"bytes": [1, SKIPPED]})
     write(tmp_path, HEAD, {"bytes": None})
-    assert not judge(tmp_path, BASE, HEAD)[1]
+    assert judge(tmp_path, BASE, HEAD).exit_status == 1
 
 
 def test_results_of_an_older_workload_are_no_base(tmp_path):
     write(tmp_path, BASE, {"bytes": [1, 1]}, version="0")
     write(tmp_path, HEAD, {"bytes": [2, 2]})
-    assert judge(tmp_path, BASE, HEAD)[1]
+    assert judge(tmp_path, BASE, HEAD).exit_status == 0
 
 
 def test_nothing_to_compare_is_no_pass(tmp_path):
-    with pytest.raises(NothingToJudge, match="holds no results"):
+    with pytest.raises(UsageError, match="holds no results"):
         judge(tmp_path, BASE, HEAD)
     write(tmp_path, BASE, {"seconds": [1, 1]}, machine="other")
     write(tmp_path, HEAD, {"seconds": [1, 1]})
-    with pytest.raises(NothingToJudge, match="no machine has results for both"):
+    with pytest.raises(UsageError, match="no machine has results for both"):
         judge(tmp_path, BASE, HEAD)
     write(tmp_path, BASE, {"seconds": [1, 1]})
-    with pytest.raises(NothingToJudge, match="no count was measured"):
+    with pytest.raises(UsageError, match="no count was measured"):
         judge(tmp_path, BASE, HEAD)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,10 +12,11 @@ import pytest
 import torch
 from asv_benchmarks import _cpu_time, chunks, growth, hooks, modelled, ranks, ratios
 from asv_benchmarks._lookup import need
-from asv_benchmarks._workload import MIB, Timed
-from workloads import all_workloads, set_up_or_skip
+from asv_benchmarks._workload import MIB, Timed, Workload
+from scripts import bench_figures
 
 import tensorlaws_impl
+from tensorlaws._bench import timing
 from tensorlaws._bench.workloads import models
 
 SMALL = {
@@ -28,18 +30,31 @@ SMALL = {
 LEFT_OUT = {4, 10, 16, 64, 128, "1/2"}
 # The first takes a minute. Ranks take seconds to start, so they have one test of their own.
 NOT_SMALL = ("training.DistilGPT2", "ranks.")
+# Their cases are slow or import a library. One of each runs always, and the others in the sweep.
+SAMPLED = (
+    "growth.Counts",
+    "hooks.Overhead",
+    "hooks.LlamaToken",
+    "components.Dataless",
+    "training.Traffic",
+)
+
+
+WORKLOADS = {n: kind for n, kind in bench_figures.all_benchmarks() if issubclass(kind, Workload)}
 
 
 def cases():
-    for name, kind in all_workloads():
+    for name, kind in WORKLOADS.items():
         if name.startswith(NOT_SMALL):
             continue
         # sim stands in for the GPU, to run the lines that only an accelerator reaches.
         lanes = {*kind.params[0], *(["sim"] if "cuda" in kind.params[0] else [])}
-        for case in itertools.product(*kind.params[1:]):
-            if not LEFT_OUT.intersection(case):
-                label = "-".join(map(str, [name, *case]))
-                yield pytest.param(name, kind, case, id=label, marks=pytest.mark.lanes(*lanes))
+        kept = [c for c in itertools.product(*kind.params[1:]) if not LEFT_OUT.intersection(c)]
+        for case in kept:
+            marks = [pytest.mark.lanes(*lanes)]
+            if name in SAMPLED and case != kept[1]:
+                marks.append(pytest.mark.sweep)
+            yield pytest.param(name, kind, case, id="-".join(map(str, [name, *case])), marks=marks)
 
 
 @pytest.mark.parametrize(("name", "kind", "case"), list(cases()))
@@ -47,8 +62,11 @@ def test_a_case_runs(name, kind, case, device):
     workload = kind()
     vars(workload).update(SMALL.get(name, {}), warm_up=1)
     case = (device.type, *case)
-    set_up_or_skip(workload, case)
-    counters = [getattr(workload, each) for each in dir(kind) if each.startswith("track_")]
+    try:
+        workload.setup(*case)
+    except NotImplementedError as error:
+        pytest.skip(str(error))
+    counters = [getattr(workload, each) for each in bench_figures.trackers(kind)]
     assert issubclass(kind, Timed) != bool(counters)
     if counters:
         assert all(counter.unit and 0 <= counter(*case) < math.inf for counter in counters)
@@ -69,7 +87,25 @@ def test_a_sharded_step_is_counted_and_its_ranks_end():
     assert team.is_stopped
 
 
-def test_a_ratio_is_taken_of_two_cases_that_exist():
+def test_the_page_is_rewritten_with_what_was_measured(tmp_path, monkeypatch):
+    page = bench_figures.PAGE.read_text(encoding="utf-8")
+    shown = set(re.findall(r"<!-- figures: (\S+) -->", page))
+    assert shown - {name for name, _ in bench_figures.all_benchmarks()} == {"machine"}
+    monkeypatch.setattr(bench_figures, "PAGE", tmp_path / "page.md")
+    monkeypatch.setattr(bench_figures, "SECONDS", 0)
+    monkeypatch.setattr(bench_figures, "in_new_process", lambda call, *args: call(*args))
+    names = ("machine", "components.Inference", "components.InferenceCalls")
+    places = (f"before\n<!-- figures: {name} -->\nstale\n<!-- end -->\n" for name in names)
+    bench_figures.PAGE.write_text("".join(places))
+    bench_figures.main(["--write"])
+    page = bench_figures.PAGE.read_text()
+    assert (page.count("before"), page.count("stale")) == (3, 0)
+    assert re.search(r"\| plain \| InferenceParameter \|\n.*\n\|  \| \S+ .s \| \S+ \(\S+ to", page)
+    assert re.search(r"\| calls an op \| \d", page)
+
+
+def test_a_ratio_is_taken_of_two_cases_that_exist(monkeypatch):
+    monkeypatch.setattr(timing, "MOST_ROUNDS", timing.FEWEST_ROUNDS)
     for kind, shared, *lasts in ratios.COMPARISONS.values():
         cases = set(itertools.product(*kind.params))
         assert {("cpu", *shared, last) for last in lasts} <= cases
@@ -87,15 +123,15 @@ def test_the_reference_fetches_only_the_experts_that_it_uses():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it adopts orphans as only Linux can")
 def test_the_cpu_time_of_an_orphan_counts():
-    spin = "import os, time\nif not os.fork():\n while time.process_time() < 0.3: pass"
+    spin = "import os, time\nif not os.fork():\n while time.process_time() < 0.15: pass"
     command = [sys.executable, _cpu_time.__file__, sys.executable, "-c", spin]
-    assert float(subprocess.run(command, capture_output=True, check=True).stdout) >= 0.28
+    assert float(subprocess.run(command, capture_output=True, check=True).stdout) >= 0.13
 
 
 def test_every_benchmark_of_the_first_release_keeps_its_name_and_cases():
     """asv keeps a history for each name and combination of parameters."""
     released = json.loads(Path(__file__).with_name("released.json").read_bytes())
-    kinds = dict(all_workloads())
+    kinds = dict(bench_figures.all_benchmarks())
     for name, params in released.items():
         kind, _, method = name.rpartition(".")
         assert hasattr(kinds[kind], method)
@@ -125,7 +161,7 @@ def test_an_absent_lane_is_skipped(monkeypatch):
 
 
 def test_no_time_is_taken_on_sim():
-    timed = [kind for _, kind in all_workloads() if issubclass(kind, Timed)]
+    timed = [kind for kind in WORKLOADS.values() if issubclass(kind, Timed)]
     assert {lane for kind in timed for lane in kind.params[0]} == {"cpu", "cuda"}
 
 

@@ -6,6 +6,12 @@ import time
 import torch
 
 from tensorlaws import TensorSubject
+from tensorlaws._bench import measure
+
+measure.SECONDS = 0  # in each worker too: the fewest rounds will do
+
+
+FIRST = []
 
 
 class Watched(torch.Tensor):
@@ -14,6 +20,10 @@ class Watched(torch.Tensor):
         trouble = os.environ.get("TROUBLE") if func is torch.add else None
         if trouble == "wrong":
             func = torch.sub
+        elif trouble == "repeats its first result":
+            if not FIRST:
+                FIRST.append(super().__torch_function__(func, types, args, kwargs))
+            return FIRST[0]
         elif trouble:
             TROUBLES[trouble]()
         return super().__torch_function__(func, types, args, kwargs)
@@ -30,6 +40,7 @@ TROUBLES = {
     "refuses": refuse,
     "raises": lambda: 1 + [2],
     "exits": lambda: os._exit(7),
+    "is slow": lambda: time.sleep(0.003),
     "hangs": lambda: time.sleep(600),
     "sets dtype": lambda: torch.set_default_dtype(torch.float64),
 }

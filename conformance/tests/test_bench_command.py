@@ -1,11 +1,14 @@
 """`tensorlaws bench` from end to end."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
 
+from tensorlaws._bench import command
 from tensorlaws._bench import run as running
+from tensorlaws._bench.results import Benchmark
 from tensorlaws._run.pool import SuiteError
 from test_command import run  # noqa: F401
 
@@ -46,7 +49,7 @@ def test_ratios_and_counts_are_shown_and_written(bench):
     assert "&lt;b&gt;odd&lt;/b&gt; &amp; co" in page
 
 
-def test_a_baseline_gates_on_counts(bench):
+def test_a_baseline_gates_on_answers_counts_and_times(bench):
     assert bench(WATCHED, *TWO, "--json", "bench.json")[0] == 0
     saved = Path("bench.json").read_bytes()
     for trouble, status, words in [
@@ -55,8 +58,10 @@ def test_a_baseline_gates_on_counts(bench):
         ("calls", 1, "COSTS MORE  watched  cpu  add.small\n  python_calls rose from"),
         ("copies", 1, "bytes_moved rose from 0 to 32"),
         ("refuses", 1, "LOST  watched  cpu  add.small"),
+        ("is slow", 1, "SLOWER  watched  cpu  add.small"),
+        ("repeats its first result", 1, "WRONG  watched  cpu  add.small"),
     ]:
-        files = ["--baseline", "bench.json", *["--json", "bench.json"] * status]
+        files = ["--baseline", "bench.json", *(["--json", "bench.json"] if status else [])]
         outcome = bench(WATCHED, *TWO, *files, trouble=trouble)
         assert (outcome[0], words in outcome[1]) == (status, True), outcome
     assert Path("bench.json").read_bytes() == saved
@@ -113,6 +118,85 @@ def test_a_bug_in_the_suite_costs_one_workload(bench, monkeypatch):
     assert [row["suite_error"] for row in rows().values()] == [True, False]
 
 
+def faking(monkeypatch, measure):
+    """Let ``measure(workload)`` give the fields of each benchmark, with no worker."""
+
+    def benchmarks_of(task, timeout):
+        for name in task.ops:
+            yield Benchmark(task.subject, task.lane, name, **measure(name))
+
+    monkeypatch.setattr(command, "benchmarks_of", benchmarks_of)
+
+
+def timed(ratio, spread=1.1, plain_seconds=1e-6):
+    quartiles, seconds = (ratio / spread, ratio * spread), ratio * plain_seconds
+    return {
+        "ratio": ratio,
+        "quartiles": quartiles,
+        "seconds": seconds,
+        "plain_seconds": plain_seconds,
+    }
+
+
+@pytest.mark.parametrize(
+    ("tries", "status"),
+    [
+        pytest.param([timed(10)] * 3, 1, id="five times slower"),
+        pytest.param([timed(5)], 0, id="within what machines differ by"),
+        pytest.param([timed(2, plain_seconds=1e-4)], 0, id="a slow machine"),
+        pytest.param([timed(10, plain_seconds=2e-7)], 0, id="plain torch got faster"),
+        pytest.param([timed(10, spread=3)], 0, id="rounds that disagree"),
+        pytest.param([timed(100), timed(100), timed(2)], 0, id="a slow spell"),
+    ],
+)
+def test_only_a_slowdown_that_cannot_be_noise_fails(bench, monkeypatch, tries, status):
+    waiting = [timed(2), *tries]
+    faking(monkeypatch, lambda name: waiting.pop(0))
+    assert bench(WATCHED, *TWO[:2], "--json", "bench.json")[0] == 0
+    assert (bench(WATCHED, *TWO[:2], "--baseline", "bench.json")[0], waiting) == (status, [])
+
+
+def test_a_part_never_replaces_a_wider_baseline(bench, monkeypatch):
+    faking(monkeypatch, lambda name: timed(2))
+    bench(WATCHED, *TWO, "--json", "bench.json")
+    status, _, err = bench(WATCHED, *TWO[:2], "--json", "bench.json")
+    assert (status, "would lose 1 workload" in err, "relu.small" in err) == (2, True, True)
+    status, _, err = bench(WATCHED, *TWO[:2], "--json", "bench.json", "--baseline", "bench.json")
+    assert (status, "covers only a part" in err) == (0, True)
+    assert list(rows()) == ["add.small", "relu.small"]
+    assert bench(WATCHED, *TWO, "--workload", "sum.small", "--json", "bench.json")[0] == 0
+    assert len(rows()) == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_that_is_stopped_keeps_what_it_measured(bench, monkeypatch, request, number):
+    earlier = signal.signal(number, signal.default_int_handler)  # a shell may have it ignored
+    request.addfinalizer(lambda: signal.signal(number, earlier))
+    faking(monkeypatch, lambda name: timed(2))
+    bench(WATCHED, *TWO, "--json", "whole.json")
+    whole = Path("whole.json").read_bytes()
+    faking(
+        monkeypatch, lambda name: timed(2) if name == "add.small" else signal.raise_signal(number)
+    )
+    for given, written in [("new.json", "new.json"), ("whole.json", "whole.partial.json")]:
+        files = ["--baseline", "whole.json", "--json", given, "--html", "bench.html"]
+        status, out, _ = bench(WATCHED, *TWO, *files)
+        assert (status, "add.small" in out, "LOST" in out) == (128 + number, True, False)
+        assert f"PARTIAL, stopped by {number.name}" in out
+        assert "PARTIAL" in Path("bench.html").read_text()
+        assert json.loads(Path(written).read_text())["partial"] == number.name
+        assert list(rows(written)) == ["add.small"]
+    assert Path("whole.json").read_bytes() == whole
+
+
+@pytest.mark.parametrize("option", ["--json", "--html", "--trace"])
+def test_no_output_replaces_a_file_of_the_users(bench, option):
+    Path("mine.py").write_text("x = 1\n")
+    status, _, err = bench(WATCHED, option, "mine.py")
+    assert (status, "tensorlaws did not write" in err) == (2, True)
+    assert Path("mine.py").read_text() == "x = 1\n"
+
+
 OTHER_ROW = {"subject": "other", "device": "cpu", "workload": "add.small", "counts": {}}
 
 
@@ -132,6 +216,8 @@ OTHER_ROW = {"subject": "other", "device": "cpu", "workload": "add.small", "coun
         ([WATCHED], {"benchmarks": [OTHER_ROW]}, "it holds other on cpu"),
         ([WATCHED], {"benchmarks": [OTHER_ROW] * 2}, "is there twice"),
         ([WATCHED], {"benchmarks": [OTHER_ROW | {"counts": {"a": "1"}}]}, "must be an integer"),
+        ([WATCHED], {"benchmarks": [OTHER_ROW | {"ratio": "2"}]}, '"ratio" must be null or a'),
+        ([WATCHED], {"benchmarks": [OTHER_ROW | {"quartiles": [1]}]}, "null or two numbers"),
     ],
 )
 def test_wrong_usage_is_told_before_the_run(bench, arguments, baseline, words):

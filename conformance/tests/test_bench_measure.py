@@ -1,16 +1,19 @@
 """The workloads, the counters and the timer, in this process."""
 
+import contextlib
 import dataclasses
+import functools
+import itertools
 
 import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from bench_subjects import adapt, watched
-from tensorlaws import OffloadSubject, asv_suite
+from tensorlaws import OffloadSubject, RecorderSubject, asv_suite
 from tensorlaws._bench import counters, measure, timing
-from tensorlaws._bench.workload import Job
-from tensorlaws._bench.workloads import workloads_for
+from tensorlaws._bench.workload import Job, Variant
+from tensorlaws._bench.workloads import holders, recorders, workloads_for
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Wrong
 from tensorlaws._core.lane import open_lane
@@ -19,8 +22,7 @@ from tensorlaws_impl import subjects
 
 
 @pytest.fixture
-def lane(device, monkeypatch):
-    monkeypatch.setattr(measure, "SECONDS", 0)
+def lane(device):
     return open_lane(device.type)
 
 
@@ -39,8 +41,17 @@ def test_the_reference_is_right_on_each_small_workload(name, lane):
             measure.checked(subject, workload, lane)
 
 
-@pytest.mark.lanes("cpu", "sim", "cuda")
-@pytest.mark.parametrize("name", list(workloads_for(subjects.offload, "cpu")))
+def engine_workloads():
+    """sim is slow, so only the sweep takes them all there."""
+    for name in workloads_for(subjects.offload, "cpu"):
+        yield pytest.param(name, marks=pytest.mark.lanes("cpu", "cuda"))
+        marks = [pytest.mark.lanes("sim")]
+        if name not in ("hooks.evicting.forward", "files.token"):
+            marks.append(pytest.mark.sweep)
+        yield pytest.param(name, marks=marks, id=f"{name}-sim")
+
+
+@pytest.mark.parametrize("name", list(engine_workloads()))
 def test_the_engine_is_right_on_each_workload(name, lane):
     assert measure.checked(subjects.offload, workloads_for(subjects.offload, lane.name)[name], lane)
 
@@ -81,6 +92,81 @@ def test_an_engine_that_goes_wrong_once_it_has_learned_is_not_timed(lane):
     assert (benchmark.verdict, benchmark.message[:6]) == ("wrong", "step 4")
 
 
+def remembering(key, after=0):
+    """A function that keeps its results by ``key(*args)``, once it has had ``after`` calls."""
+    results, calls = {}, itertools.count()
+
+    def remember(function, *args, **kwargs):
+        if next(calls) < after or key(*args) not in results:
+            results[key(*args)] = function(*args, **kwargs)
+        return results[key(*args)]
+
+    return remember
+
+
+KEYS = {
+    "nothing": (lambda *args: None, 0),
+    "addresses": (lambda *args: tuple(map(id, args)), 0),
+    "nothing, once warm": (lambda *args: None, 6),
+}
+
+
+@pytest.mark.parametrize("key", KEYS)
+@pytest.mark.parametrize("name", ["linear.small", "layer.forward.small"])
+def test_a_subclass_that_reuses_a_result_is_not_timed(lane, name, key):
+    remember = remembering(*KEYS[key])
+
+    class Stale(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            run = super().__torch_function__
+            if func is not torch.nn.functional.linear:
+                return run(func, types, args, kwargs)
+            return remember(lambda *args: run(func, types, args, kwargs), *args)
+
+    benchmark = measured(adapt(wrap=lambda t: t.as_subclass(Stale)), name, lane)
+    assert (benchmark.verdict, benchmark.ratio) == ("wrong", None)
+
+
+@pytest.mark.parametrize("key", KEYS)
+@pytest.mark.parametrize("name", ["hooks.evicting.forward", "transformer.token"])
+def test_an_engine_that_reuses_a_result_is_not_timed(lane, name, key):
+    def manage(module, device, budget):
+        module.forward = functools.partial(remembering(*KEYS[key]), module.forward)
+        return module
+
+    assert measured(OffloadSubject(name="stale", manage=manage), name, lane).verdict == "wrong"
+
+
+class KeepsFirst(recorders.Clones):
+    def put(self, inputs):
+        if not hasattr(self, "_kept"):
+            super().put(inputs)
+
+
+class KeepsReferences(recorders.Clones):
+    def put(self, inputs):
+        self._kept = inputs
+
+
+@pytest.mark.parametrize("kind", [KeepsFirst, KeepsReferences])
+@pytest.mark.parametrize("name", ["put.small", "get.small"])
+def test_a_recorder_that_skips_its_work_is_not_timed(lane, kind, name):
+    assert measured(RecorderSubject(name="lazy", make=kind), name, lane).verdict == "wrong"
+
+
+@pytest.mark.parametrize("name", ["make", "payload", "reset_payload", "copy_payload.small"])
+def test_a_holder_that_skips_its_work_is_not_timed(lane, name):
+    role, once = name.split(".")[0], remembering(lambda *args: None)
+    if role == "make":
+        options = {"make": functools.partial(once, holders.Bare)}
+    elif role == "payload":
+        options = {"methods": {role: lambda held: once(getattr, held, role)}}
+    else:
+        options = {"methods": {role: lambda held, new: once(getattr(held, role), new)}}
+    assert measured(dataclasses.replace(holders.PLAIN, **options), name, lane).verdict == "wrong"
+
+
 def test_an_engine_need_not_have_every_feature(lane):
     def manage(module, device, budget):
         assert all(type(weight) is torch.nn.Parameter for weight in module.parameters())
@@ -106,7 +192,8 @@ def test_an_optimizer_that_does_nothing_is_not_timed(lane):
 
 @pytest.mark.lanes("cpu", "sim")
 def test_counts_are_the_same_each_time(lane):
-    first, second = (measured(subjects.offload, "hooks.evicting.backward", lane) for _ in range(2))
+    name = "hooks.evicting.forward" if lane.name == "sim" else "hooks.evicting.backward"
+    first, second = (measured(subjects.offload, name, lane) for _ in range(2))
     assert first.counts == second.counts
     assert first.counts["bytes_moved"] > first.plain_counts["bytes_moved"]
 
@@ -154,6 +241,16 @@ def test_calls_are_counted_exactly_and_without_those_of_sim(device):
     assert counters.python_calls(lambda: torch.autograd.grad(x.sum(), x)) == without_hook + 3
 
 
+def test_the_length_of_the_path_costs_no_calls(monkeypatch, tmp_path):
+    def step():
+        with contextlib.suppress(ImportError):
+            import an_absent_kernel_library  # noqa: F401
+
+    before = counters.python_calls(step)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert counters.python_calls(step) == before
+
+
 def test_keys_that_collide_cost_no_calls():
     @dataclasses.dataclass(frozen=True)
     class Key:
@@ -198,7 +295,10 @@ def test_a_slow_spell_hits_both_sides_and_the_device_is_waited_for():
         nonlocal now, queued, samples
         now, queued, samples = now + queued, 0, samples + 1
 
-    jobs = {"slow": Job(lambda: step(0.003)), "quick": Job(lambda: step(0.001))}
+    jobs = {
+        "slow": Job([Variant(lambda: step(0.003))]),
+        "quick": Job([Variant(lambda: step(0.001))]),
+    }
     times = timing.in_turns(jobs, wait, seconds=0.05, clock=lambda: now)
     assert max(times["quick"]) == pytest.approx(0.005)
     assert timing.Ratio.of(times["slow"], times["quick"]) == pytest.approx((3, 3, 3))

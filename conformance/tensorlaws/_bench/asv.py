@@ -59,8 +59,11 @@ class _Counted:
     @unit("ratio of times")
     def track_ratio(self, name: str) -> float:
         if self.lane_name == "sim":
-            return float(measure.modelled(self.pair, self.workload).get("ratio", math.nan))
-        return float(measure.timed(self.pair, self.lane)["ratio"])
+            times = measure.modelled(self.pair, self.workload)
+        else:
+            times = measure.timed(self.pair, self.lane)
+        measure.check_again(self.subject, self.pair)
+        return float(times.get("ratio", math.nan))
 
     @unit("calls")
     def track_python_calls(self, name: str) -> float:

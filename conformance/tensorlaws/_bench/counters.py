@@ -87,8 +87,10 @@ def _is_left_out(frame: FrameType) -> bool:
     # How often a hash table compares keys depends on their addresses, as in DTensor's caches.
     if frame.f_code.co_name == "__eq__":
         return True
-    # sim stands for a device. But it also wraps backward, in which the subject's own code runs.
     file = frame.f_code.co_filename
+    if file.startswith("<frozen importlib"):  # a failed import looks in each folder of sys.path
+        return True
+    # sim stands for a device. But it also wraps backward, in which the subject's own code runs.
     return file.startswith(_SIM) and not file.endswith("_backward.py")
 
 

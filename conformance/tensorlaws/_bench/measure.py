@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,7 @@ from tensorlaws._core.lane import ACCELERATORS, Lane
 from tensorlaws._core.subject import KNOWN_KEY, Subject
 
 # These are the warm-up too. An engine learns the order of its weights from the first steps, and
-# may take another path in later ones.
+# may take another path in later ones. Each variant comes twice, with other values in its inputs.
 CHECKED_STEPS = 4
 MODELLED_STEPS = 4
 SECONDS = 0.2  # of timing for one workload, unless its fewest rounds take longer
@@ -54,18 +55,36 @@ def _compared(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat)
     with blaming(subject, "building the workload"):
         job = _built(workload.build, subject, lane)
         plain = _built(workload.plain, subject, lane)  # this calls wrap and unwrap too
-    for number in range(1, CHECKED_STEPS + 1):
+    pair = Pair(job, plain)
+    _compare_steps(subject, pair, beat, is_after_timing=False)
+    return pair
+
+
+def check_again(subject: Subject, pair: Pair, beat: Heartbeat = _nothing) -> None:
+    """A subject may take a shortcut once it has seen many calls, and be timed on that."""
+    if not pair.job.accumulates:
+        _compare_steps(subject, pair, beat, is_after_timing=True)
+
+
+def _compare_steps(subject: Subject, pair: Pair, beat: Heartbeat, is_after_timing: bool) -> None:
+    both = itertools.cycle(zip(pair.job.variants, pair.plain.variants, strict=True))
+    for number, (own, plain) in enumerate(itertools.islice(both, CHECKED_STEPS), 1):
         beat()
+        step = "the workload" if number == 1 else f"step {number} of the workload"
+        seed = number
+        if is_after_timing:
+            step, seed = "once it had been timed, the workload", CHECKED_STEPS + number
         try:
+            plain.change_inputs(seed)
             want = plain.read(plain.step())
         except Exception as error:
             raise NotExercised(f"plain torch rejects the workload: {summary(error)}") from error
-        step = "the workload" if number == 1 else f"step {number} of the workload"
-        with blaming(subject, step), job.context():
-            got = job.read(job.step())
-        if found := dataclasses.replace(plain.comparison).first(got, want):
+        with blaming(subject, step):
+            own.change_inputs(seed)
+            with pair.job.context():
+                got = own.read(own.step())
+        if found := dataclasses.replace(pair.plain.comparison).first(got, want):
             raise Wrong(f"{step} gave {found}; plain torch gives {found.want}")
-    return Pair(job, plain)
 
 
 def _built(build: Build, subject: Subject, lane: Lane) -> Job:
@@ -163,6 +182,7 @@ def measure(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat) -
         beat()
         with blaming(subject, "a timed step"):
             times = modelled(pair, workload) if lane.name == "sim" else timed(pair, lane, beat)
+        check_again(subject, pair, beat)
     except Finding as finding:
         return _unmeasured(subject, workload, lane.name, finding)
     if lane.name == "sim":

@@ -48,6 +48,7 @@ class Run:
     workloads: list[str]  # the globs that chose them
     libraries: dict[str, dict[str, str]]  # versions, by subject
     versions: dict[str, str] = field(default_factory=installed_versions)
+    partial: str | None = None  # the signal that stopped it, such as "SIGTERM"
 
     def by_subject_and_lane(self) -> dict[tuple[str, str], list[Benchmark]]:
         groups: dict[tuple[str, str], list[Benchmark]] = {}

@@ -1,6 +1,6 @@
 """From targets to benchmarks, in workers that a subject may crash or hang."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -52,7 +52,7 @@ def _described(target: str, lane: str) -> list[Task]:
         raise UsageError(f"target {target} {death} as it was imported") from None
 
 
-def benchmarks_of(task: Task, timeout: float) -> Iterator[Benchmark]:
+def benchmarks_of(task: Task, timeout: float) -> Generator[Benchmark, None, None]:
     team: Team | None = None
     hung: dict[str, str] = {}  # the workload that hung, by op: another would only wait again
     try:

@@ -69,17 +69,22 @@ def legend(judgement: Judgement) -> list[str]:
     return [*lines, list_versions(versions)]
 
 
-def describe(judgement: Judgement) -> str:
-    benchmarks = judgement.run.benchmarks
+def failures(judgement: Judgement) -> list[str]:
     entries = [(f.kind, f.key, f.detail) for f in judgement.failures]
-    entries += [("BUG IN TENSORLAWS", b.key, b.message) for b in benchmarks if b.suite_error]
+    entries += [
+        ("BUG IN TENSORLAWS", b.key, b.message) for b in judgement.run.benchmarks if b.suite_error
+    ]
+    return [
+        f"{one_line(kind)}  {'  '.join(map(one_line, key)).rstrip()}\n"
+        + textwrap.indent(detail, "  ")
+        for kind, key, detail in entries
+    ]
+
+
+def describe(judgement: Judgement) -> str:
     parts = [
         *map(_table, judgement.run.by_subject_and_lane().values()),
-        *(
-            f"{one_line(kind)}  {'  '.join(map(one_line, key)).rstrip()}\n"
-            + textwrap.indent(detail, "  ")
-            for kind, key, detail in entries
-        ),
+        *failures(judgement),
         "\n".join(legend(judgement)),
         "\n".join([*(f"note: {note}" for note in judgement.notes), judgement.headline]),
     ]

@@ -1,5 +1,6 @@
 """Timing several jobs in turns, so that a slow spell of the machine hits them alike."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -47,11 +48,11 @@ def in_turns(
     """
 
     def sample(key: Key, steps: int) -> float:
-        step = jobs[key].step
+        turn = list(itertools.islice(jobs[key].steps, steps))
         with jobs[key].context():
             wait()
             start = clock()
-            for _ in range(steps):
+            for step in turn:
                 step()
             wait()
             return max(clock() - start, 1e-9) / steps

@@ -101,8 +101,10 @@ def compare(entry, actual, expected, device):
 def judge(entry, dtype, count, device):
     """The number of calls that agreed, and what went wrong in the first that did not."""
     variants = [forward_and_backward]
-    variants += [in_place] * (entry.inplace_variant is not None)
-    variants += [into_empty_out] * bool(entry.supports_out)
+    if entry.inplace_variant is not None:
+        variants.append(in_place)
+    if entry.supports_out:
+        variants.append(into_empty_out)
     has_grad = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
     samples = entry.sample_inputs_func(entry, "cpu", dtype, has_grad)
@@ -130,6 +132,7 @@ def is_comparable(entry, dtype):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, help="for each entry (default: all)")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="only each Nth entry")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--op", default="*", metavar="GLOB")
     parser.add_argument("--watched", action="store_true", help="check CPU ops for races too")
@@ -139,7 +142,7 @@ def main():
     device, dtype = sim.install(), getattr(torch, options.dtype)
     if options.watched:
         torch.ones(1).to(device, non_blocking=True)
-    for entry in op_db():
+    for entry in list(op_db())[:: options.every]:
         if is_comparable(entry, dtype) and fnmatch.fnmatch(entry.full_name, options.op):
             agreed, fault = judge(entry, dtype, options.samples, device)
             print(json.dumps({"op": entry.full_name, "agreed": agreed, "fault": fault}), flush=True)

@@ -1,22 +1,58 @@
 """What installing does to a process. Each test needs a fresh one."""
 
+import json
+import os
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-pytestmark = pytest.mark.lanes("sim")
+pytestmark = [
+    pytest.mark.lanes("sim"),
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="its processes are forks"),
+]
+
+# Imports torch once. Each fork runs a program, and then ends as a script does.
+FORKER = """
+import json, os, sys
+import torch
+from tensorlaws import sim
+
+for line in sys.stdin:
+    source, out, err = json.loads(line)
+    if child := os.fork():
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    else:
+        for number, path in [(1, out), (2, err)]:
+            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
+        exec(source)
+        break
+"""
 
 
-def run(source):
-    program = "import torch\nfrom tensorlaws import sim\n" + textwrap.dedent(source)
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
+@pytest.fixture(scope="module")
+def forker():
+    command = [sys.executable, "-c", FORKER]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as each:
+        yield each
 
 
-def test_inert_until_installed_and_exits_cleanly_after():
+@pytest.fixture
+def run(forker, tmp_path):
+    def run(source):
+        out, err = tmp_path / "out", tmp_path / "err"
+        request = json.dumps([textwrap.dedent(source), str(out), str(err)])
+        print(request, file=forker.stdin, flush=True)
+        assert (forker.stdout.readline(), err.read_text()) == ("0\n", "")
+        return out.read_text()
+
+    return run
+
+
+def test_inert_until_installed_and_exits_cleanly_after(run):
     output = run("""
         import threading
         print(hasattr(torch, "sim"), "__new__" in vars(torch.UntypedStorage))
@@ -50,7 +86,7 @@ def test_inert_until_installed_and_exits_cleanly_after():
         "for _ in range(2): torch.autograd.graph.save_on_cpu().__enter__()",
     ],
 )
-def test_exits_cleanly_when_the_device_thread_lags(work):
+def test_exits_cleanly_when_the_device_thread_lags(run, work):
     """A busy machine gives this order now and then. A thread that waits for the GIL aborts."""
     output = run(f"""
         import atexit, ctypes, os, sys, time
@@ -77,7 +113,7 @@ def test_exits_cleanly_when_the_device_thread_lags(work):
     assert output == "sim:0\n"
 
 
-def test_too_late_after_a_backward_pass():
+def test_too_late_after_a_backward_pass(run):
     output = run("""
         x = torch.ones((), requires_grad=True)
         x.backward()
@@ -93,7 +129,7 @@ def test_too_late_after_a_backward_pass():
     assert output.endswith("False 2.0\n")
 
 
-def test_another_custom_device_has_the_slot():
+def test_another_custom_device_has_the_slot(run):
     output = run("""
         torch.utils.rename_privateuse1_backend("npu")
         try:

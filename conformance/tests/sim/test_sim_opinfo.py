@@ -13,7 +13,8 @@ pytestmark = pytest.mark.lanes("sim")
 LACKS = {"sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"}  # as docs/sim.md says
 
 
-def check_every_op(dtype, *options):
+def ops_that_agree(dtype, *options):
+    """Their number. The others must be those that sim is known to lack."""
     script = Path(__file__).with_name("sim_opinfo.py")
     command = [sys.executable, script, f"--dtype={dtype}", *options]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
@@ -21,16 +22,21 @@ def check_every_op(dtype, *options):
     faults = {row["op"]: row["fault"] for row in rows if row["fault"]}
     assert faults.keys() == LACKS & {row["op"] for row in rows}, faults
     assert all("NotImplementedError" in fault for fault in faults.values()), faults
-    assert sum(row["agreed"] > 0 for row in rows) > 300
+    return sum(row["agreed"] > 0 for row in rows)
 
 
+def test_a_sample_of_the_ops_agrees():
+    assert ops_that_agree("float32", "--samples=2", "--every=16") > 30
+
+
+@pytest.mark.sweep
 def test_every_op_agrees_or_is_listed(profile):
     if profile == "quick":
-        check_every_op("float32", "--samples=3")
+        assert ops_that_agree("float32", "--samples=3") > 300
         return
-    check_every_op("float32")
+    assert ops_that_agree("float32") > 300
     for dtype in ("float32", "bfloat16", "complex64", "int64", "bool"):
-        check_every_op(dtype, "--samples=8", "--watched")
+        assert ops_that_agree(dtype, "--samples=8", "--watched") > 300
 
 
 @pytest.mark.parametrize("number", [True, 3, 2**40 + 1, 0.1, 1e300, 1j])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tensorlaws._bench.workload import Build, Job, Workload
+from tensorlaws._bench.workload import Build, Job, Workload, variants_on
 from tensorlaws._bench.workloads import models
 from tensorlaws._core.compare import Comparison, record
 from tensorlaws._core.lane import ACCELERATORS
@@ -35,12 +35,12 @@ def manage(
     return subject.manage(model, device, int(share * models.weight_bytes(model)))
 
 
-def inference(model: Callable[..., Any], *inputs: Any) -> Job:
-    def step() -> Any:
+def inference(model: Callable[..., Any], *inputs: Tensor) -> Job:
+    def step(*inputs: Tensor) -> Any:
         with torch.no_grad():
             return model(*inputs)
 
-    return Job(step)
+    return Job(variants_on(step, *inputs))
 
 
 def optimizer_for(subject: OffloadSubject, model: nn.Module, kind: Any, **options: Any) -> Any:
@@ -49,17 +49,17 @@ def optimizer_for(subject: OffloadSubject, model: nn.Module, kind: Any, **option
     return subject.optimizer(model, kind, **options)
 
 
-def training(loss: Callable[[], Tensor], optimizer: Any) -> Job:
+def training(loss: Callable[[Tensor], Tensor], optimizer: Any, x: Tensor) -> Job:
     """The loss of a later step shows whether the earlier ones changed the weights rightly."""
 
-    def step() -> Tensor:
-        value = loss()
+    def step(x: Tensor) -> Tensor:
+        value = loss(x)
         value.backward()
         optimizer.step()
         optimizer.zero_grad()
         return value
 
-    return Job(step)
+    return Job(variants_on(step, x), accumulates=True)
 
 
 def stack(subject: OffloadSubject, device: torch.device, evicting: bool, backward: bool) -> Job:
@@ -70,7 +70,7 @@ def stack(subject: OffloadSubject, device: torch.device, evicting: bool, backwar
     if not backward:
         return inference(model, x)
 
-    def step() -> Tensor:
+    def step(x: Tensor) -> Tensor:
         y = model(x)
         y.sum().backward()
         return y
@@ -80,7 +80,7 @@ def stack(subject: OffloadSubject, device: torch.device, evicting: bool, backwar
         readable = "access" not in subject.waives and not subject.ranks
         return record([y, *(p.grad for p in model.parameters() if readable)])
 
-    return Job(step, with_gradients)
+    return Job(variants_on(step, x, read=with_gradients), accumulates=True)
 
 
 def moves(
@@ -98,12 +98,12 @@ def moves(
         return inference(model, index, out)
     weights, one = list(model.parameters()), torch.ones(1, device=device)
 
-    def step() -> Tensor:
+    def step(index: Tensor, out: Tensor) -> Tensor:
         for weight, place in zip(weights, out, strict=True):
             torch.take(weight.put_(index, one, accumulate=True), index, out=place)
         return out
 
-    return Job(step)
+    return Job(variants_on(step, index, out), accumulates=True)
 
 
 def bare_moves(
@@ -117,7 +117,7 @@ def bare_moves(
     buffer = layer.weight
     index, out = _index_and_out(chunks, device)
 
-    def step() -> Tensor:
+    def step(index: Tensor, out: Tensor) -> Tensor:
         for home, place in zip(homes, out, strict=True):
             buffer.copy_(home, non_blocking=True)
             if writes:
@@ -128,7 +128,7 @@ def bare_moves(
                 layer(index, place)
         return out
 
-    return Job(step)
+    return Job(variants_on(step, index, out), accumulates=writes)
 
 
 def _index_and_out(chunks: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -164,7 +164,7 @@ def encoder_training(
     model = manage(subject, models.encoder(layers=6, width=shape[-1]), device, share)
     x = drawn(*shape).to(device)
     optimizer = optimizer_for(subject, model, torch.optim.AdamW, lr=1e-3)
-    return training(lambda: model(x).square().mean(), optimizer)
+    return training(lambda x: model(x).square().mean(), optimizer, x)
 
 
 def overlap(subject: OffloadSubject, device: torch.device, trains: bool) -> Job:
@@ -178,7 +178,7 @@ def overlap(subject: OffloadSubject, device: torch.device, trains: bool) -> Job:
     if not trains:
         return inference(model, x)
     optimizer = optimizer_for(subject, model, torch.optim.SGD, lr=0.01)
-    return training(lambda: model(x).square().mean(), optimizer)
+    return training(lambda x: model(x).square().mean(), optimizer, x)
 
 
 def beside_plain(name: str, build: Build, *promises: str, **options: Any) -> Workload:
@@ -192,7 +192,7 @@ def beside_plain(name: str, build: Build, *promises: str, **options: Any) -> Wor
 
 def _stack(name: str, evicting: bool, backward: bool) -> Workload:
     build = partial(stack, evicting=evicting, backward=backward)
-    return beside_plain(name, build, *(["training"] if backward else []))
+    return beside_plain(name, build, "training") if backward else beside_plain(name, build)
 
 
 def _moves(name: str, writes: bool, *promises: str) -> Workload:

@@ -20,11 +20,12 @@ def autocast(subject: OffloadSubject, device: torch.device) -> Job:
     model = engines.manage(subject, models.encoder(layers=6, width=32), device, 1)
     x = engines.drawn(2, 8, 32).to(device)
 
-    def loss() -> Tensor:
+    def loss(x: Tensor) -> Tensor:
         with torch.autocast(device.type, torch.bfloat16):
             return model(x).square().mean().bfloat16()  # the dtype says how exact it is
 
-    return engines.training(loss, engines.optimizer_for(subject, model, torch.optim.AdamW, lr=1e-3))
+    optimizer = engines.optimizer_for(subject, model, torch.optim.AdamW, lr=1e-3)
+    return engines.training(loss, optimizer, x)
 
 
 def masters(subject: OffloadSubject, device: torch.device) -> Job:
@@ -33,7 +34,7 @@ def masters(subject: OffloadSubject, device: torch.device) -> Job:
     model = engines.manage(subject, models.encoder(layers=6, width=32).bfloat16(), device, 1)
     x = engines.drawn(2, 8, 32).to(device, torch.bfloat16)
     optimizer = subject.master_optimizer(model, torch.optim.AdamW, lr=1e-3)
-    return engines.training(lambda: model(x).square().mean(), optimizer)
+    return engines.training(lambda x: model(x).square().mean(), optimizer, x)
 
 
 def quantized_token(subject: OffloadSubject, device: torch.device) -> Job:
@@ -58,7 +59,8 @@ def experts(subject: OffloadSubject, device: torch.device) -> Job:
     layers = nn.Sequential(*(models.Experts(32, width=32) for _ in range(8)))
     model = engines.manage(subject, layers, device, 1 / 3)
     tokens = itertools.cycle(engines.drawn(64, 32).to(device))
-    return engines.inference(lambda: model(next(tokens)))
+    job = engines.inference(lambda: model(next(tokens)))
+    return dataclasses.replace(job, accumulates=True)
 
 
 WORKLOADS = [

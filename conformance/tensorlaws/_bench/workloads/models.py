@@ -82,7 +82,9 @@ class Ballast(nn.Module):
 
     def __init__(self, nbytes: int, value: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.full((nbytes // 4,), value), requires_grad=False)
+        values = torch.full((nbytes // 4,), value)
+        values[:4] += torch.arange(4) / 4  # so that the result depends on the index
+        self.weight = nn.Parameter(values, requires_grad=False)
 
     def forward(self, index: Tensor, out: Tensor) -> Tensor:
         # Given a slice, an engine could fetch that part alone.

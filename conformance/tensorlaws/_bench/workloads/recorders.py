@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._bench.workload import Build, Job, Workload
+from tensorlaws._bench.workload import VARIANTS, Build, Job, Variant, Workload, redraw
 from tensorlaws._core.compare import record
 from tensorlaws._kinds.recorder.subject import RecorderSubject
 
@@ -39,12 +39,30 @@ def call(
     nbytes: int,
     keeps: bool = True,
 ) -> Job:
-    inputs = tuple(torch.arange(nbytes / 4).add_(n).to(device) for n in range(tensors))
-    recorder = subject.make(keep_int_input_tensors=False, keep_all_input_tensors=keeps)
-    if method == "put":
-        return Job(lambda: recorder.put(inputs), read=lambda _: record(recorder.get()))
-    recorder.put(inputs)
-    return Job(recorder.get)
+    def variant() -> Variant:
+        inputs = tuple(torch.arange(nbytes / 4).add_(n).to(device) for n in range(tensors))
+        recorder = subject.make(keep_int_input_tensors=False, keep_all_input_tensors=keeps)
+
+        def overwrite() -> None:
+            """A recorder that kept the tensors themselves would be quick, and wrong."""
+            for tensor in inputs:
+                tensor.neg_()
+
+        def read_back(_: object) -> Any:
+            overwrite()
+            return record(recorder.get())
+
+        def put_anew(seed: int) -> None:
+            redraw(inputs, seed)
+            recorder.put(inputs)
+            overwrite()
+
+        if method == "put":
+            return Variant(lambda: recorder.put(inputs), read_back, partial(redraw, inputs))
+        recorder.put(inputs)
+        return Variant(recorder.get, change_inputs=put_anew)
+
+    return Job([variant() for _ in range(VARIANTS)])
 
 
 def _workload(name: str, **options: Any) -> Workload:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tensorlaws._bench.workload import Job, Step, Workload
+from tensorlaws._bench.workload import VARIANTS, Job, Step, Variant, Workload, redraw
 from tensorlaws._core.compare import TOLERANCES, Comparison, Seen, record, snapshot
 from tensorlaws._core.findings import NotExercised
 from tensorlaws._core.lane import LANES
@@ -24,25 +24,35 @@ _ROUND_TRIP_ERROR = 0.25  # of the largest value
 class Operands:
     """What a workload is made from, on the subject's side. ``x`` is the subject."""
 
-    def __init__(self, subject: TensorSubject, device: torch.device, size: str) -> None:
+    def __init__(self, subject: TensorSubject, device: torch.device, size: str, seed: int) -> None:
         self.subject, self.device = subject, device
         shape, dtype = _shape_and_dtype(subject, device, size)
+        torch.manual_seed(seed)
         # Drawn outside the subject's context, which may change what a factory gives.
         self.values, self.other_values = (_drawn(shape, dtype, device) for _ in range(2))
         self._rows = _drawn((ROWS[size], *shape[-1:]), dtype, device)
         self._columns = _drawn((*shape[-1:], ROWS[size]), dtype, device)
         self._types: set[type] = set()
+        self._inputs: list[Tensor] = []  # the plain tensors that the step takes as they are
         self.x = self.hold(self.values)
 
+    def variant(self, make: "Maker") -> Variant:
+        return Variant(make(self), partial(record, read=self.read), partial(redraw, self._inputs))
+
+    def input(self, plain: Tensor) -> Tensor:
+        self._inputs.append(plain)
+        return plain
+
     def wrapping(self) -> Step:
-        return partial(self.subject.wrap, self.other_values)
+        return partial(self.subject.wrap, self.input(self.other_values))
 
     def hold(self, plain: Tensor) -> Any:
         """An operand that has the same values on both sides."""
         return self._converted(self.subject.wrap, plain)
 
     def lift(self, plain: Tensor) -> Any:
-        return plain if self.subject.lift is None else self._converted(self.subject.lift, plain)
+        lift = self.subject.lift
+        return self.input(plain) if lift is None else self._converted(lift, plain)
 
     def _converted(self, convert: Callable[[Tensor], Any], plain: Tensor) -> Any:
         with self.subject.context():
@@ -85,7 +95,7 @@ class Operands:
 
 class PlainOperands(Operands):
     def wrapping(self) -> Step:
-        return self.other_values.clone
+        return self.input(self.other_values).clone
 
     def hold(self, plain: Tensor) -> Any:
         if self.subject.unwrap is None:
@@ -96,7 +106,7 @@ class PlainOperands(Operands):
         return values.detach().clone()
 
     def lift(self, plain: Tensor) -> Any:
-        return plain
+        return self.input(plain) if self.subject.lift is None else plain
 
     def layer(self) -> Callable[[Any], Any]:
         return _frozen_linear(self.x)
@@ -209,15 +219,19 @@ def _save(operands: Operands) -> Step:
 
 
 def _both_sizes(name: str, make: Maker, op: str, *promises: str) -> list[Workload]:
+    accumulates = op == "mul_"
+
     def build(size: str, subject: TensorSubject, device: torch.device) -> Job:
-        operands = Operands(subject, device, size)
+        sets = [Operands(subject, device, size, seed) for seed in range(VARIANTS)]
         with subject.context():
-            return Job(make(operands), partial(record, read=operands.read), subject.context)
+            variants = [operands.variant(make) for operands in sets]
+        return Job(variants, subject.context, accumulates=accumulates)
 
     def plain(size: str, subject: TensorSubject, device: torch.device) -> Job:
-        operands = PlainOperands(subject, device, size)
-        read = partial(record, read=operands.read)
-        return Job(make(operands), read, comparison=operands.comparison(op))
+        sets = [PlainOperands(subject, device, size, seed) for seed in range(VARIANTS)]
+        comparison = max((each.comparison(op) for each in sets), key=lambda each: each.rounding)
+        variants = [operands.variant(make) for operands in sets]
+        return Job(variants, comparison=comparison, accumulates=accumulates)
 
     return [
         Workload(f"{name}.{size}", partial(build, size), partial(plain, size), promises, LANES, op)
