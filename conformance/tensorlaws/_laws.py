@@ -63,7 +63,9 @@ def law(
             defaults = _defaults(law_id, parameters, arguments)
 
             def build_cases(trial: Trial[Any]) -> Iterable[Case]:
-                strategy = cases_of(law_id, trial, arguments, defaults, cause)
+                strategy = cases_of(
+                    law_id, trial, arguments, defaults, cause, "subject" in parameters
+                )
                 return trial.drawn(strategy, examples if arguments else 1, law_id)
 
         declared = Law(law_id, function, build_cases, **options)

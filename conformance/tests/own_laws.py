@@ -1,5 +1,9 @@
 """Laws as users write them, beside their subjects."""
 
+import random
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
+
 import torch
 from hypothesis import strategies as st
 
@@ -35,6 +39,40 @@ def nested(given, *, shift=40):
     given["tensors"].reverse()  # each run has its own list
     shift += 1
     return torch.cat(given["tensors"], given["dim"]).roll(shift)
+
+
+Pair = namedtuple("Pair", "tensor shift")
+
+
+@dataclass
+class Box:
+    content: object
+
+
+BOXES = st.builds(Pair, FLOATS, st.just(41)).map(lambda pair: Box(OrderedDict(pair=pair)))
+
+
+@law("own.structures", box=BOXES, examples=20)
+def structures(box):
+    pair = box.content["pair"]
+    yield Box(pair.tensor.roll(pair.shift))
+
+
+@law("own.gradients", x=FLOATS.map(torch.Tensor.requires_grad_), examples=20)
+def gradients(x):
+    (x * x).sum().backward()
+    assert x.is_leaf
+    yield x.grad.roll(41)
+
+
+@law("own.unsteady", x=FLOATS, examples=3)
+def unsteady(x):
+    yield x.sum(), random.random()
+
+
+@law("own.no_tensor", k=st.integers(), examples=3)
+def no_tensor(k):
+    yield torch.full((2,), k % 5)
 
 
 @law("own.aliases", x=FLOATS, view=strategies.views(), write=strategies.writes(), examples=60)

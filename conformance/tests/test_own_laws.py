@@ -55,7 +55,10 @@ def test_a_failure_is_shrunk_from_the_case_that_failed(seed):
 
 @pytest.mark.parametrize(
     ("name", "line"),
-    [("rolls_back", "the bug"), ("nested", "the bug"), ("calls", "another"), ("models", "another")],
+    [
+        *[(name, "the bug") for name in ("rolls_back", "nested", "structures", "gradients")],
+        *[(name, "another") for name in ("calls", "models")],
+    ],
 )
 def test_each_form_of_law_gets_blame_and_a_script(name, line):
     result = run("rolling", name)
@@ -69,12 +72,20 @@ def test_a_failed_assert_is_a_wrong_result_whatever_it_says():
     assert message.endswith("does not hold: rolling back is not supported")
 
 
+def test_a_law_that_never_meets_the_subject_is_no_pass():
+    result = run("sound", "no_tensor")
+    assert (result.verdict, "no argument holds a tensor" in result.message) == (
+        "not_exercised",
+        True,
+    )
+
+
 def test_unbounded_integers_are_often_small():
     assert run("rolling", "unbounded", scripts=False).verdict == "wrong"
 
 
 @pytest.mark.lanes("cpu", "meta", "sim", "cuda")
-@pytest.mark.parametrize("name", ["rolls", "nested", "aliases", "calls", "models"])
+@pytest.mark.parametrize("name", ["rolls", "nested", "structures", "aliases", "calls", "models"])
 def test_a_sound_subject_passes_on_every_lane(name, device):
     result = run("sound", name, device.type)
     assert result.verdict == "pass", result.message
@@ -105,7 +116,8 @@ def test_the_other_kinds_take_laws_too(subject, name, verdict):
 @pytest.mark.parametrize(
     ("subject", "name", "words"),
     [
-        ("sound", "misspelt", "own.misspelt always raises on cpu.*no attribute 'rol'"),
+        ("sound", "misspelt", "own.misspelt can judge nothing on cpu.*no attribute 'rol'"),
+        ("sound", "unsteady", "two runs on plain torch differ"),
         ("forgetful", "no_pair", "yield pairs"),
     ],
 )

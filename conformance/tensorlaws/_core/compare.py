@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -117,6 +117,10 @@ def record(value: Any, read: Callable[[Tensor], Seen] = read_plain) -> Any:
         if type(value) in (list, tuple, torch.Size) and all(isinstance(v, _SCALARS) for v in value):
             return value.copy() if isinstance(value, list) else value
         return Container(_type_name(value), {key: record(item, read) for key, item in items})
+    if is_dataclass(value) and not isinstance(value, type):
+        names = [each.name for each in fields(value) if each.compare]
+        parts = {Attribute(name): record(getattr(value, name), read) for name in names}
+        return Container(_type_name(value), parts)
     return value
 
 

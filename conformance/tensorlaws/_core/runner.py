@@ -211,13 +211,22 @@ def _mismatches_here(
     if idle := _why_not_exercised(case, want):
         return [idle]
     got = execute(trial.side(trial, case, False, 0, folder), seed)
-    return list(_compare(case, got, want))
+    failures = list(_compare(case, got, want))
+    if failures and failures[0].difference and case.rules.is_drawn_law and case.rules.oracle:
+        again = _plain_run(trial, case, seed, 0, plain_folder)
+        if unsteady := next(_compare(case, again, want), None):
+            problem = (
+                f"two runs on plain torch differ: the second {unsteady.finding.message}. Draw "
+                "random values from strategies, and yield only what == or its parts can compare"
+            )
+            return [Failure(RejectedByTorch(problem, message_is_complete=True))]
+    return failures
 
 
 def _plain_run(trial: Trial[Any], case: Case, seed: int, rank: int, folder: Path | None) -> Run:
     if not case.rules.oracle:
         return Run()
-    if folder is not None:
+    if folder is not None or case.rules.is_drawn_law:  # whose inputs may have no usable ==
         return execute(trial.side(trial, case, True, rank, folder), seed)
     key, run = trial.cache.get("last plain run", (None, None))
     if key is None or key != trial.side.oracle_key(trial, case):

@@ -1,8 +1,9 @@
 """From the arguments that a law's strategies draw to a case."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from hypothesis import errors
 from hypothesis import strategies as st
 from torch import Tensor
 
-from tensorlaws._core.case import Case, Evaluated, Rules, Value
+from tensorlaws._core.case import Case, Evaluated, Fragment, Rules, Value
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.findings import summary
+from tensorlaws._core.findings import NotExercised, summary
 from tensorlaws._core.trial import Trial
 from tensorlaws._inputs.calls import Call, OnAnyTensor
 from tensorlaws._inputs.drawn_tensors import value_of
@@ -29,13 +30,17 @@ def cases_of(
     strategies: Mapping[str, st.SearchStrategy[Any]],
     defaults: Mapping[str, Any],
     cause: str | None,
+    takes_subject: bool,
 ) -> st.SearchStrategy[Case]:
     @st.composite
     def cases(draw: st.DrawFn) -> Case:
         token = drawing_for.set(trial)
         try:
             arguments = {name: draw(strategy) for name, strategy in strategies.items()}
-            return _Inputs(trial).case({**defaults, **arguments}, cause)
+            case = _Inputs(trial).case({**defaults, **arguments}, cause)
+            if trial.side.wraps_tensors and not trial.adapter._has_context:
+                case.program = None if case.wrap or takes_subject else _misses_the_subject
+            return case
         except errors.UnsatisfiedAssumption:
             raise
         except UsageError as error:
@@ -46,6 +51,19 @@ def cases_of(
             drawing_for.reset(token)
 
     return cases()
+
+
+def _misses_the_subject() -> None:
+    raise NotExercised("no argument holds a tensor to be wrapped", message_is_complete=True)
+
+
+def _fields_of(value: Any) -> dict[str, Any] | None:
+    """The keywords that build a named tuple or a dataclass again. None for any other value."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if is_dataclass(value) and not isinstance(value, type | Value | Fragment):
+        return {each.name: getattr(value, each.name) for each in fields(value) if each.init}
+    return None
 
 
 @dataclass
@@ -82,7 +100,7 @@ class _Inputs:
             self._add_tensor(name, value)
         elif isinstance(value, Call | Evaluated):
             self.inputs[name] = self._with_own_operands(name, value)
-        elif type(value) in (list, tuple, dict):
+        elif type(value) in (list, tuple, dict, OrderedDict) or _fields_of(value) is not None:
             parts: list[str] = []
             self.inputs[name] = Evaluated(self._source(name, value, parts, 0), tuple(parts))
         else:
@@ -93,6 +111,9 @@ class _Inputs:
             raise UsageError(
                 f"{name} must be a plain, strided tensor, which the subject then wraps"
             )
+        if tensor.requires_grad:  # asked for after wrapping, so that the law gets a leaf
+            leaf = self._free_name(f"{name}_data")
+            self.inputs[name], name = Evaluated(f"{leaf}.requires_grad_()", (leaf,)), leaf
         self.inputs[name] = value_of(tensor)
         if self.trial.side.wraps_tensors:
             self.wrap.append(name)
@@ -123,6 +144,12 @@ class _Inputs:
         if type(value) in (list, tuple):
             items = ", ".join(self._source(name, item, parts, depth + 1) for item in value)
             return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+        if type(value) is OrderedDict:
+            kind, content = (self._source(name, v, parts, depth) for v in (OrderedDict, {**value}))
+            return f"{kind}({content})"
+        if (given := _fields_of(value)) is not None:
+            keywords = [f"{k}={self._source(name, v, parts, depth + 1)}" for k, v in given.items()]
+            return f"{self._source(name, type(value), parts, depth)}({', '.join(keywords)})"
         parts.append(part := self._free_name(f"{name}_{len(parts)}"))
         self._add(part, value)
         return part

@@ -127,7 +127,7 @@ class WrittenOut(Value):
         if not is_dense:
             form = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
             text += f".as_strided{form}"
-        return f"{text}.requires_grad_()" if self.tensor.requires_grad else text
+        return text
 
 
 def tensor_of(operand: Operand) -> Tensor:
@@ -141,7 +141,7 @@ def value_of(tensor: Tensor) -> Value:
     """The way to build a drawn tensor again, on any lane."""
     if operand := vars(tensor).get("made_from"):
         made = operand.make(torch.device("cpu"))
-        forms = {(t.shape, t.stride(), t.dtype, t.requires_grad) for t in (tensor, made)}
+        forms = {(t.shape, t.stride(), t.dtype) for t in (tensor, made)}
         if len(forms) == 1 and tensor.tolist() == made.tolist():  # or it was changed in place
             return operand  # type: ignore[no-any-return]
     return WrittenOut(tensor)

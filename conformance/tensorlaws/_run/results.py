@@ -49,12 +49,12 @@ def results_of(
 
 
 def _demand_that_plain_torch_runs(law: Law, trial: Trial[Any], example: Example) -> None:
-    """A law in which plain torch always raises is a mistake, unless meta only lacks values."""
+    """A law that plain torch itself never passes is a mistake, unless meta only lacks values."""
     finding = example.failure.finding
     lacks_values = trial.lane.name == "meta" and "meta" in finding.message.lower()
     if isinstance(finding, RejectedByTorch) and not lacks_values:
         message = message_for(example.case, example.failure)
-        raise UsageError(f"law {law.id} always raises on {trial.lane.name}: {message}")
+        raise UsageError(f"law {law.id} can judge nothing on {trial.lane.name}: {message}")
 
 
 def _result(trial: Trial[Any], blank: Result, cases: list[Case]) -> tuple[Result, Example | None]:

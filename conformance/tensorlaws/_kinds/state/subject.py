@@ -27,7 +27,7 @@ _ESSENTIAL = ("state", "payload", "trans_state")
 class StateSubject(Subject):
     """An object that owns a tensor and a state. ``make(tensor)`` builds one, from None too.
 
-    docs/state-subjects.md explains the other options.
+    docs/recorders-and-holders.md explains the other options.
     """
 
     _kind = "state"
