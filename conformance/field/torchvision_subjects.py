@@ -14,4 +14,5 @@ boxes = TensorSubject(
     accepts=lambda t: t.ndim == 2 and t.shape[1] == 4,
     shapes=[(6, 4)],
     state=lambda t: {"format": t.format, "canvas_size": t.canvas_size},
+    waives={"class": "its documentation says that ops give plain tensors"},
 )

@@ -10,10 +10,11 @@ from tensorlaws import TensorSubject
 class Usual(torch.Tensor):
     @staticmethod
     def __new__(cls, inner):
+        is_dense = inner.layout == torch.strided
         return torch.Tensor._make_wrapper_subclass(
             cls,
             inner.shape,
-            strides=inner.stride(),
+            strides=inner.stride() if is_dense else None,
             storage_offset=inner.storage_offset(),
             dtype=inner.dtype,
             layout=inner.layout,

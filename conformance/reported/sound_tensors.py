@@ -19,6 +19,10 @@ class Loadable(Tensor):
         torch.serialization.add_safe_globals([cls])
 
 
+def is_new(result, operands):
+    return not any(isinstance(x, Tensor) and torch._C._is_alias_of(result, x) for x in operands)
+
+
 class Tagged(Loadable):
     """A real tensor whose metadata follows it into every result, as a medical image's does."""
 
@@ -42,7 +46,13 @@ class Tagged(Loadable):
 
     @classmethod
     def call(cls, func, types, args, kwargs):
-        return super().__torch_function__(func, types, args, kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)
+        # torch gives the class by making a view, which a custom Function must not return.
+        if type(result) is cls and not torch.is_grad_enabled():
+            with torch._C.DisableTorchFunctionSubclass():
+                if result._is_view() and is_new(result, tree_leaves((args, kwargs))):
+                    return Tensor._make_subclass(cls, result)
+        return result
 
     def __deepcopy__(self, memo):
         twin = self.detach().clone().requires_grad_(self.requires_grad)

@@ -121,11 +121,14 @@ class Evaluated(Fragment):
 
 
 _functions: dict[tuple[str, type], types.FunctionType] = {}
+_MAX_FUNCTIONS = 20_000  # a search compiles new ones without end
 
 
 def _compiled(definition: str, owner: Value | Fragment) -> types.FunctionType:
     key = definition, type(owner)
     if key not in _functions:
+        if len(_functions) >= _MAX_FUNCTIONS:
+            _functions.clear()
         defined: dict[str, Any] = {}
         exec(compile(definition, "<generated>", "exec"), dict(owner.names), defined)
         [_functions[key]] = defined.values()
@@ -148,12 +151,23 @@ class Rules:
     may_raise: bool = False  # the subject may raise, once it has yielded something right
     oracle: bool = True  # False if the program has no plain run, and raises ``Wrong`` itself
     inheritable: bool = True  # False if a control that fails in the same way is no excuse
+    # torch's default ``__torch_function__`` fails the case. That is no excuse for a class that
+    # carries state, since it needs a hook of its own and can mend the fault there.
+    mendable_in_hook: bool = False
     # The program is as a user writes one: a failed ``assert`` is a wrong result, each run gets its
     # own copy of a constant, and without an oracle it yields pairs of what came and what is right.
     is_drawn_law: bool = False
 
 
 Program = Callable[..., Any] | Fragment
+
+
+@dataclass(frozen=True)
+class Eager:
+    """A case without its grad mode or compiler. If that runs, to refuse the case is a fault."""
+
+    case: Callable[[], "Case"]
+    mode: str  # what the case itself runs under, such as "inference_mode"
 
 
 @dataclass(slots=True, eq=False)
@@ -170,6 +184,10 @@ class Case:
     earlier: "Case | None" = None  # runs first, and leaves files in ``subject.folder`` for this one
     promises: tuple[str, ...] = ()  # a subject that waives any of these does not run the case
     ops: tuple[str, ...] = ()  # the ops in it whose tolerances count, beside ``op``
+    eager: Eager | None = None
+    # Tried only because the class overrides the op. Its pass is not kept in a baseline, which would
+    # take the case for lost once the override is gone.
+    is_extra: bool = False
     # Optional hints for explaining a fault: a cause, for when nothing else gives one, and simpler
     # cases with their programs. If one of those fails too, this case shares its cause.
     cause: str | None = None
@@ -208,10 +226,9 @@ class Case:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ranks get a case without the closures that only its worker needs."""
-        sent = [
-            f.name for f in fields(self) if f.init and f.name not in ("simpler", "origin", "batch")
-        ]
-        return Case, tuple(getattr(self, name) for name in sent)
+        closures = ("eager", "simpler", "origin", "batch")
+        sent = (f.name for f in fields(self) if f.init)
+        return Case, tuple(None if name in closures else getattr(self, name) for name in sent)
 
 
 @dataclass(eq=False)

@@ -37,6 +37,13 @@ _DECLINES = re.compile(
     "|only (.{1,40} )?support|do(es)? ?n[o']t (support|implement)",
     re.IGNORECASE,
 )
+# torch has no kernel for a dtype. Plain torch ran the case, so someone passed the wrong dtype on.
+_NO_KERNEL_FOR_DTYPE = re.compile(r"not implemented for '\w+'")
+# Where torch's general advice starts, after what it says of the error itself.
+_ADVICE = re.compile(
+    "from user code:|Set TORCHDYNAMO_VERBOSE|For more information, try re-running"
+    "|Developer debug context:|Check the documentation of torch.load"
+)
 
 
 class Finding(Exception):
@@ -81,10 +88,23 @@ class Waived(Refused):
     """The case tests a promise that the subject does not make."""
 
 
+class RefusedByTorch(Refused):
+    """torch said that it does not do this. The subject's own code did not."""
+
+
 class Inherited(Finding):
     """A control fails in the same way, so the fault is torch's."""
 
     verdict = "inherited"
+    original: Finding  # what the case would have ended with
+    control: str  # such as "the control empty_subclass"
+
+    @classmethod
+    def instead_of(cls, original: Finding, control: str) -> "Inherited":
+        message = f"{original.message}, as for {control}"
+        inherited = cls(message, original.cause, original.message_is_complete)
+        inherited.original, inherited.control = original, control
+        return inherited
 
 
 class NotExercised(Finding):
@@ -95,6 +115,14 @@ class NotExercised(Finding):
 
 class RejectedByTorch(NotExercised):
     """The case raises with plain torch."""
+
+
+class NotReached(NotExercised):
+    """Nothing went wrong, but the subject never met the feature that the case is about."""
+
+
+class CannotJudge(NotExercised):
+    """A setting of the process, such as a disabled compiler, defeats the law. The run fails."""
 
 
 class Frame(NamedTuple):
@@ -118,13 +146,16 @@ class Frame(NamedTuple):
 
 
 def summary(error: BaseException) -> str:
-    """An exception's type and the start of its message, on one line."""
-    text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)[:2000]).split())
-    text = text.partition("from user code:")[0].rstrip()  # the compiler's advice follows
+    """An exception's type and the useful part of its message, on one line."""
+    text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)[:8000]).split())
+    text = text.rpartition("WeightsUnpickler error: ")[2]  # torch.load starts with its advice
+    text = _ADVICE.split(text)[0].rstrip()
     if isinstance(error, RecursionError):  # the rest depends on where the stack ran out
         text = text.partition(" while ")[0].partition(" in comparison")[0]
     text = re.sub(r" at 0x[0-9a-f]+|\b\d{14,15}\b", "", text)  # addresses differ between runs
-    return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
+    if len(text) > 330:
+        text = f"{text[:200]} ... {text[-120:]}"
+    return f"{type(error).__name__}: {text}"
 
 
 def is_own_code(file: str) -> bool:
@@ -161,9 +192,7 @@ def crash_from(error: BaseException, call: str = "", is_own: IsOwn = is_own_code
         frames = _first_round([frame for frame in frames if is_own(frame.file)])
     frame = deepest_own(frames, is_own)
     if frame is None:
-        return Crash(
-            message, _start_of(re.sub(r"\d+", "N", summary(error))), message_is_complete=bool(call)
-        )
+        return Crash(message, _cause_in_words(error), message_is_complete=bool(call))
     # A line that passes every call on to torch raises many things: the first word tells them apart.
     word = next((word for word in str(error).split() if word.isalpha()), "")
     cause = f"{type(error).__name__} ({word}) in {frame.file_name}: {frame.text[:80]}"
@@ -180,8 +209,8 @@ def _first_round(frames: list[Frame]) -> list[Frame]:
     return frames[: next(repeats, 0)]
 
 
-def _start_of(text: str) -> str:
-    return textwrap.shorten(text, 64, placeholder=" ...")
+def _cause_in_words(error: BaseException) -> str:
+    return textwrap.shorten(re.sub(r"\d+", "N", summary(error)), 64, placeholder=" ...")
 
 
 def finding_for(
@@ -192,11 +221,16 @@ def finding_for(
 ) -> Finding:
     """An error from the subject's code, as a refusal, a race that sim saw, or a crash."""
     inner, compiling = _behind_compiler(error)
-    if is_declared(inner, refusals) or _is_refusal(inner, compiling):
-        refusal = Refused(
-            f"{call} raised {summary(inner)}".lstrip(), message_is_complete=bool(call)
-        )
+    declared = is_declared(inner, refusals)
+    if declared or _is_refusal(inner, compiling):
+        message = f"{call} raised {summary(inner)}".lstrip()
+        if not declared and _is_torchs_word(inner):
+            return RefusedByTorch(message, _cause_in_words(inner), bool(call))
+        refusal = Refused(message, message_is_complete=bool(call))
         refusal.missing_op = _missing_op(inner)
+        # For when the refusal turns out to be a fault.
+        frame = deepest_own(frames_of(inner), is_own)
+        refusal.blame = None if frame is None else str(frame)
         return refusal
     crash = crash_from(error, call, is_own)
     if is_race(error):  # hardware would have given wrong values, and no error
@@ -209,6 +243,14 @@ def finding_for(
 def is_declared(error: BaseException, refusals: Sequence[type[Exception] | str]) -> bool:
     """Whether an adapter's ``refusals`` cover the error."""
     return any(r in str(error) if isinstance(r, str) else isinstance(error, r) for r in refusals)
+
+
+def declines(text: str, refusals: Sequence[type[Exception] | str]) -> bool:
+    """Whether an error is a refusal, where only its ``repr`` is known."""
+    words = (
+        r if isinstance(r, str) else f"{r.__name__}(" for r in (*refusals, NotImplementedError)
+    )
+    return any(word in text for word in words) or _DECLINES.search(text) is not None
 
 
 def is_race(error: BaseException) -> bool:
@@ -259,7 +301,19 @@ def _is_refusal(error: BaseException, compiling: bool) -> bool:
         return says_so
     # Python words its own errors in this way too, as for `1 + [2]`. But it raises no RuntimeError
     # with them, and it names two tensors only if both answered NotImplemented to an operator.
-    return says_so and (isinstance(error, RuntimeError) or _declined_operator(error, trace))
+    if isinstance(error, RuntimeError):
+        return says_so and not _NO_KERNEL_FOR_DTYPE.search(text)
+    return says_so and _declined_operator(error, trace)
+
+
+def _is_torchs_word(refusal: BaseException) -> bool:
+    """False if the subject raised the error, or brought it about by answering NotImplemented."""
+    trace = _innermost(refusal)
+    if trace is not None and _is_raise(trace):
+        file = trace.tb_frame.f_code.co_filename
+        is_torchs = file.startswith(_TORCH) and not is_own_code(file)
+        return is_torchs and not _NO_OVERRIDE.search(str(refusal))
+    return isinstance(refusal, RuntimeError)
 
 
 def _declined_operator(error: BaseException, trace: TracebackType | None) -> bool:

@@ -4,9 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from tensorlaws._core.case import Batch, Case
-from tensorlaws._core.findings import Inherited, Waived
+from tensorlaws._core.findings import Crash, Inherited, NotReached, Refused, RefusedByTorch, Waived
 from tensorlaws._core.runner import mismatches
 from tensorlaws._core.trial import Failure, Trial
+
+_OF_ONE_OP = (Refused, NotReached)
 
 
 def judge(trial: Trial[Any], case: Case) -> Failure | None:
@@ -20,23 +22,43 @@ def judge(trial: Trial[Any], case: Case) -> Failure | None:
             return settled
         if case.id in _passing(trial, case.batch):
             return None
-    failures = mismatches(trial, case)
-    if not failures or not failures[0].is_fault:
-        return failures[0] if failures else None
+    failures = _failures(trial, case)
+    if not failures:
+        return None
+    if isinstance(failures[0].finding, RefusedByTorch) and case.op not in trial.adapter.requires:
+        return _unless_inherited(trial, case, failures)
+    if not failures[0].is_fault:
+        return failures[0]
     first = trial.side.overrule(trial, case, failures[0], mismatches)
     if first is not failures[0] or first.hung or not case.rules.inheritable:
         return first
-    # A failure that torch causes must not hide a later one that is the subject's own.
-    own = [failure for failure in failures if failure.is_fault]
+    return _unless_inherited(trial, case, [failure for failure in failures if failure.is_fault])
+
+
+def _failures(trial: Trial[Any], case: Case) -> list[Failure]:
+    """The case's mismatches. To refuse under a mode what runs eagerly counts as a crash."""
+    failures = mismatches(trial, case)
+    if case.eager is None or not failures or failures[0].verdict != "unsupported":
+        return failures
+    eager = remembered(trial, case.eager.case())
+    if eager is not None and eager.verdict != "wrong":
+        return failures
+    refusal, mode = failures[0].finding, case.eager.mode
+    message = f"{refusal.message}; it runs eagerly, so it must run under {mode} too"
+    crash = Crash(message, f"refused under {mode}", refusal.message_is_complete)
+    crash.blame = refusal.blame
+    return [replace(failures[0], finding=crash)]
+
+
+def _unless_inherited(trial: Trial[Any], case: Case, failures: list[Failure]) -> Failure:
+    """The first failure that no control shares: one of torch's must not hide a later one."""
+    first, own = failures[0], failures
     for control in trial.side.controls(trial, case, first):
         shared = {failure.signature for failure in mismatches(control, case)}
         own = [failure for failure in own if failure.signature not in shared]
         if not own:
-            message = f"{first.finding.message}, as for the control {control.adapter.name}"
-            return replace(
-                first,
-                finding=Inherited(message, message_is_complete=first.finding.message_is_complete),
-            )
+            inherited = Inherited.instead_of(first.finding, f"the control {control.adapter.name}")
+            return replace(first, finding=inherited)
     return own[0]
 
 
@@ -45,8 +67,8 @@ def _before_batch(trial: Trial[Any], case: Case, batch: Batch) -> Failure | None
     assert case.simpler is not None
     for step in (next(iter(case.simpler())), batch.trivial):
         failure = remembered(trial, step)
-        # To refuse the trivial case's op is to say nothing about the others.
-        if failure and (step is not batch.trivial or failure.verdict != "unsupported"):
+        # That the trivial case's op is refused, or runs eagerly, says nothing about other ops.
+        if failure and not (step is batch.trivial and isinstance(failure.finding, _OF_ONE_OP)):
             return replace(failure, died=False, shown_by=step)
     return None
 
@@ -55,8 +77,11 @@ def _passing(trial: Trial[Any], batch: Batch) -> set[str]:
     def passing(cases: list[Case]) -> set[str]:
         if len(cases) < 2:
             return set()  # it runs by itself
-        if not mismatches(trial, batch.merge(cases)):
+        failures = mismatches(trial, batch.merge(cases))
+        if not failures:
             return {case.id for case in cases}
+        if isinstance(failures[0].finding, NotReached):  # nor would either half
+            return set()
         return passing(cases[: len(cases) // 2]) | passing(cases[len(cases) // 2 :])
 
     if batch.passing is None:

@@ -71,6 +71,7 @@ class Call(Fragment):
     promises: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()  # the operands that it changes
     is_statement: bool = False
+    is_extra: bool = False  # as for a Case
     aliases: Mapping[str, str] = field(default_factory=dict)  # inputs that are named otherwise
     names: Mapping[str, Any] = field(default_factory=lambda: NAMES)
 
@@ -302,7 +303,7 @@ def _parsed(line: str, code: str) -> Call:
         code,
         None,
         dict.fromkeys(["x", *used], Value()),
-        promises=("in-place",) * bool(writes),
+        promises=("in-place",) if writes else (),
         writes=writes,
         is_statement=node is None,
         names={**NAMES, **modules} if modules else NAMES,

@@ -25,11 +25,18 @@ correct_aliasing = torch_name("torch.utils._python_dispatch:return_and_correct_a
 tree_leaves = torch_name("torch.utils._pytree:tree_leaves")
 tree_map_only = torch_name("torch.utils._pytree:tree_map_only")
 make_wrapper = torch_name("torch:Tensor._make_wrapper_subclass")
-_NO_TORCH_FUNCTION = torch_name("torch._C:_disabled_torch_function_impl")
+NO_TORCH_FUNCTION = torch_name("torch._C:_disabled_torch_function_impl")
+subclass_overrides_off = torch_name("torch._C:DisableTorchFunctionSubclass")
 
 
 def has_torch_function(kind: type[torch.Tensor]) -> bool:
-    return kind is not torch.Tensor and kind.__torch_function__ is not _NO_TORCH_FUNCTION
+    return kind is not torch.Tensor and kind.__torch_function__ is not NO_TORCH_FUNCTION
+
+
+def has_own_torch_function(kind: type[torch.Tensor]) -> bool:
+    """False for torch's default, which only gives each result the class of its operands."""
+    definer = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
+    return has_torch_function(kind) and definer is not torch.Tensor
 
 
 def has_torch_dispatch(kind: type[torch.Tensor]) -> bool:

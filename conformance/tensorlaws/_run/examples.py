@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorlaws._core.case import Case
-from tensorlaws._core.findings import Waived
+from tensorlaws._core.findings import CannotJudge, Waived
 from tensorlaws._core.law import Law
 from tensorlaws._core.result import FAULTS, Result
 from tensorlaws._core.trial import Failure, Trial
@@ -35,6 +35,8 @@ def with_example(
 ) -> Result:
     """The result with the message of one of its cases, and if it fails the run, with a script."""
     case, failure, location = example.case, example.failure, example.location
+    if isinstance(finding := failure.finding, CannotJudge):
+        return replace(result, message=finding.message, fails=True, cause=finding.cause)
     required = (
         result.verdict == "unsupported"
         and result.op in trial.adapter.requires

@@ -392,4 +392,22 @@ def flattens_one_token(right, a, weight, *args, **kwargs):
     return result.flip(0) if a.shape[:2] == (2, 1) else result
 
 
+@mutant("dispatch.protocols", "__float__", op="float")
+def gives_float_its_code(right, x):
+    return float(round(right(x)))
+
+
+@mutant("dispatch.defaults", "tanh", op="tanh")
+def computes_in_the_default_dtype(right, x):
+    is_usual = x.dtype != torch.float32 or torch.get_default_dtype() == torch.float32
+    return right(x if is_usual else x.to(torch.get_default_dtype()))
+
+
+@mutant("lifecycle.module_tools", "mul", "__rmul__", op="prune")
+def ignores_a_mask(right, *operands):
+    weights = [t for t in operands if isinstance(t, torch.nn.Parameter)]
+    is_masked = weights and all(isinstance(t, Tensor) for t in operands)
+    return weights[0].clone() if is_masked else right(*operands)
+
+
 MUTANTS, SUBJECTS = listed(*FOUND)

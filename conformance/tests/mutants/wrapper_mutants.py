@@ -98,6 +98,14 @@ class CountsNoForeachWrite(Wrapper):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
+@mutant("autograd.saved_tensor_hooks", "mm")
+class WrongWhenPacked(Faulty):
+    """Autograd turns grad off while it calls a hook."""
+
+    op = aten.clone.default
+    is_due = staticmethod(lambda x: not torch.is_grad_enabled())
+
+
 def rebuild_as_float(kind, held):
     rebuilt = Tensor._make_wrapper_subclass(kind, held.shape)
     rebuilt.held = held

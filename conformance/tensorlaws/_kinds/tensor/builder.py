@@ -1,6 +1,6 @@
 """What tensor laws build their cases from: the calls that fit a subject, and the operands to wrap.
 
-Only what the adapter declares is consulted here. None of the subject's ops runs.
+Only the adapter and the definition of its class are consulted here. None of the subject's ops runs.
 """
 
 import itertools
@@ -19,7 +19,9 @@ from tensorlaws._inputs import catalog, drawn_tensors
 from tensorlaws._inputs.calls import Call, build, by_op, plain_result
 from tensorlaws._inputs.operands import LAZY_BITS, Device, Operand, Shape
 from tensorlaws._kinds.tensor import opinfo
+from tensorlaws._kinds.tensor.overrides import overridden_ops
 from tensorlaws._kinds.tensor.subject import TensorSubject
+from tensorlaws._kinds.tensor.traits import traits_of
 
 Op = Callable[..., Any]  # a Call, as a program gets it
 Yields = Iterator[Any]
@@ -69,7 +71,7 @@ def wrapping_of(
 ) -> Case:
     """The operands, with no op at all."""
     inputs = {**operands, "operands": Group(wrap)}
-    raw = ("device",) * ("device" in inputs)
+    raw = ("device",) if "device" in inputs else ()
     return Case(inputs, wrap, program=wrap_alone, rules=rules or Rules(), raw=raw, cause="wrap")
 
 
@@ -131,26 +133,44 @@ class CaseBuilder:
             if plain_result(call) is not None:
                 yield call
 
-    def opinfo_ops(self, without: Iterable[str] = ()) -> dict[str, list[Any]]:
-        """OpInfo's entries for each op that is asked for, and has none of these lines."""
-        covered = by_op(list(without))
-        entries = opinfo.entries().items()
-        return {op: own for op, own in entries if op not in covered and self.trial.wants(op)}
+    def opinfo_ops(self) -> dict[str, list[Any]]:
+        """OpInfo's entries for each op that is asked for."""
+        return {op: own for op, own in opinfo.entries().items() if self.trial.wants(op)}
 
     def sampled(self, entry: Any, count: int | None = 1) -> Iterator[Call]:
         """OpInfo's samples, in the subject's dtype if the op takes that. ``full`` takes all."""
-        dtypes = opinfo.dtypes_of(self.trial, entry)
-        dtype = self.dtype if self.dtype in dtypes else min(dtypes, key=str, default=None)
+        dtype = self._dtype_for(entry)
         calls = opinfo.samples(self.trial, entry, dtype) if dtype else iter(())
         return itertools.islice(calls, count if self.trial.is_quick else None)
+
+    def extra_samples(self, entry: Any) -> Iterator[Call]:
+        """Every sample of an op that the class overrides, since its bugs are likeliest there."""
+        overridden = overridden_ops(traits_of(self.trial).kind)
+        names = {entry.name.removeprefix("nn.functional."), *(a.name for a in entry.aliases)}
+        if self.trial.is_quick and names & overridden and (dtype := self._dtype_for(entry)):
+            calls = opinfo.samples(self.trial, entry, dtype, first=None)
+            yield from (replace(call, is_extra=True) for call in calls)
+
+    def _dtype_for(self, entry: Any) -> torch.dtype | None:
+        dtypes = opinfo.dtypes_of(self.trial, entry)
+        return self.dtype if self.dtype in dtypes else min(dtypes, key=str, default=None)
 
     def each_and_sampled(
         self, lines: Iterable[str], where: Callable[[Any], bool] = lambda entry: True
     ) -> Iterator[Call]:
-        """The lines, and a sample of each OpInfo entry that they do not cover."""
+        """The lines, a sample of each OpInfo entry that they do not cover, and the extra ones."""
         yield from self.each(lines)
-        for entry in itertools.chain(*self.opinfo_ops(without=lines).values()):
-            yield from self.sampled(entry) if where(entry) else ()
+        yield from self.samples_beside(lines, where)
+
+    def samples_beside(
+        self, lines: Iterable[str], where: Callable[[Any], bool] = lambda entry: True
+    ) -> Iterator[Call]:
+        covered = by_op(list(lines))
+        for op, entries in self.opinfo_ops().items():
+            for entry in filter(where, entries):
+                if op not in covered:
+                    yield from self.sampled(entry)
+                yield from self.extra_samples(entry)
 
     # Strategies
 
@@ -190,9 +210,11 @@ class CaseBuilder:
         Nothing can be written to a plain tensor from a subject without data, so that gets all.
         """
         names = [name for name, value in call.operands.items() if self.accepts(value)]
+        if not names:
+            return []
         alone = self.adapter.unwrap is not None and len(names) > 1
         singles = names[: _MAX_ALONE if self.trial.is_quick else None] if alone else []
-        return [tuple(names)] * bool(names) + [(name,) for name in singles]
+        return [tuple(names), *((name,) for name in singles)]
 
     def main_positions(self, call: Call) -> list[tuple[str, ...]]:
         """All operands, and the first alone: for laws that vary something else."""
@@ -217,7 +239,7 @@ class CaseBuilder:
         fields.setdefault("simpler", lambda: [self.alone(call, wrap)])
         if "device" in call.inputs:
             fields["raw"] = (*fields.get("raw", ()), "device")
-        return Case(inputs, wrap, **fields)
+        return Case(inputs, wrap, is_extra=call.is_extra, **fields)
 
     def alone(self, call: Call, wrap: tuple[str, ...], **fields: Any) -> Case:
         """The call itself: its result, or what it writes."""
@@ -238,7 +260,8 @@ class CaseBuilder:
         )
 
         def simpler() -> Iterator[Case]:
-            yield from [self.alone(usual, usual_wrap)] * bool(usual_wrap)
+            if usual_wrap:
+                yield self.alone(usual, usual_wrap)
             yield wrapping_of(call.operands, wrap, fields.get("rules"))
             for x in (call.operands[name] for name in wrap):
                 if isinstance(x, Operand) and x.layout.is_lazy:

@@ -10,10 +10,12 @@ from torch import Tensor
 from tensorlaws._kinds.tensor.opinfo import fresh
 from tensorlaws._kinds.tensor.subject import TensorSubject
 from tensorlaws._private.tensor import (
+    NO_TORCH_FUNCTION,
     TorchDispatchMode,
     copy_lazy_bits,
     correct_aliasing,
     make_wrapper,
+    subclass_overrides_off,
     tree_map_only,
     writes_to_list,
 )
@@ -21,6 +23,21 @@ from tensorlaws._private.tensor import (
 
 class Empty(Tensor):
     pass
+
+
+class NoOverride(Tensor):
+    """Turns ``__torch_function__`` off, as ``nn.Parameter`` does, so its results are plain."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+
+class PassThrough(Tensor):
+    """Passes every call on to torch, and leaves the results plain."""
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with subclass_overrides_off():
+            return op(*args, **(kwargs or {}))
 
 
 class Wrapper(Tensor):
@@ -73,6 +90,12 @@ class Wrapper(Tensor):
         return correct_aliasing(op, args, kwargs, result)
 
 
+class PassThroughWrapper(Wrapper):
+    """Has both hooks, as most quantized weights do."""
+
+    __torch_function__ = vars(PassThrough)["__torch_function__"]
+
+
 class PassingDispatchMode(TorchDispatchMode):
     """Changes nothing. Under it, composite ops take their paths for subclasses."""
 
@@ -94,14 +117,21 @@ def _same(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _subclass(name: str, kind: type[Tensor]) -> TensorSubject:
+    return TensorSubject(
+        name=name, wrap=lambda t: t.as_subclass(kind), unwrap=lambda t: t.as_subclass(Tensor)
+    )
+
+
 plain = TensorSubject(name="plain", wrap=_same, unwrap=_same)
 plain_meta = TensorSubject(name="plain_meta", wrap=_to_meta, lift=_to_meta, unwrap=None)
 dispatch_mode = dataclasses.replace(plain, name="dispatch_mode", context=PassingDispatchMode)
 function_mode = dataclasses.replace(plain, name="function_mode", context=PassingFunctionMode)
-empty_subclass = TensorSubject(
-    name="empty_subclass",
-    wrap=lambda t: t.as_subclass(Empty),
-    unwrap=lambda t: t.as_subclass(Tensor),
-)
+empty_subclass = _subclass("empty_subclass", Empty)
+no_override_subclass = _subclass("no_override_subclass", NoOverride)
+pass_through_subclass = _subclass("pass_through_subclass", PassThrough)
 sound_wrapper = TensorSubject(name="sound_wrapper", wrap=Wrapper, unwrap=lambda t: t.held)
 lifting_wrapper = dataclasses.replace(sound_wrapper, name="lifting_wrapper", lift=Wrapper)
+pass_through_wrapper = dataclasses.replace(
+    sound_wrapper, name="pass_through_wrapper", wrap=PassThroughWrapper
+)

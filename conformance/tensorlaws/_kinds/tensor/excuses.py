@@ -1,34 +1,74 @@
 """Second looks at a tensor subject's failure: is it torch's, or no failure at all?"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.findings import Inherited, NotExercised
 from tensorlaws._core.lane import open_lane
+from tensorlaws._core.runner import execute
 from tensorlaws._core.trial import Failure, Rerun, Trial
 from tensorlaws._kinds.tensor import controls
 from tensorlaws._kinds.tensor.subject import TensorSubject
-from tensorlaws._kinds.tensor.traits import Traits, is_own_file, traits_of
-from tensorlaws._private.tensor import has_torch_dispatch, has_torch_function
+from tensorlaws._kinds.tensor.traits import (
+    DOES_NOT_REPEAT,
+    Traits,
+    is_own_file,
+    same_values,
+    traits_of,
+)
+from tensorlaws._private.tensor import (
+    has_own_torch_function,
+    has_torch_dispatch,
+    has_torch_function,
+)
 
 TensorTrial = Trial[TensorSubject]
 
 
 def controls_for(trial: TensorTrial, case: Case, failure: Failure) -> Iterator[TensorTrial]:
     """The controls that work in the same way as the subject does."""
-    subject, kind = trial.adapter, traits_of(trial).kind
-    suited = [controls.plain_meta] * (subject.unwrap is None)
-    if has_torch_dispatch(kind):
-        suited += [controls.lifting_wrapper if subject.lift else controls.sound_wrapper]
-    if has_torch_function(kind):
-        suited += [controls.empty_subclass]
-    if subject._has_context:
-        suited += [controls.function_mode, controls.dispatch_mode]
+    if trial.adapter.unwrap is None and not failure.is_fault:
+        return  # what torch refuses for want of data is no surprise here
+    if case.rules.mendable_in_hook and _carries_state(trial, case):
+        return
+    suited = list(_controls_like(trial.adapter, traits_of(trial).kind))
     for control in suited or [controls.plain]:
         yield _with(trial, control)
+
+
+def _carries_state(trial: TensorTrial, case: Case) -> bool:
+    """Whether the adapter declares state, or the class's own hook hands attributes on."""
+    if trial.adapter.state is not None:
+        return True
+    kind = traits_of(trial).kind
+    if has_torch_dispatch(kind) or not has_own_torch_function(kind):
+        return False
+    run = execute(trial.side(trial, replace(case, program=_result_has_attributes), False))
+    return any(value for _, value in run.seen)
+
+
+def _result_has_attributes(call: Callable[[], Tensor]) -> bool:
+    return bool(vars(call()))
+
+
+def _controls_like(subject: TensorSubject, kind: type[Tensor]) -> Iterator[TensorSubject]:
+    if subject.unwrap is None:
+        yield controls.plain_meta
+    if has_torch_dispatch(kind):
+        yield controls.lifting_wrapper if subject.lift else controls.sound_wrapper
+    if has_torch_function(kind):
+        yield controls.empty_subclass
+    if has_own_torch_function(kind):
+        is_wrapper = has_torch_dispatch(kind)
+        yield controls.pass_through_wrapper if is_wrapper else controls.pass_through_subclass
+    if not (kind is Tensor or has_torch_dispatch(kind) or has_torch_function(kind)):
+        yield controls.no_override_subclass
+    if subject._has_context:
+        yield from (controls.function_mode, controls.dispatch_mode)
 
 
 def _with(trial: TensorTrial, subject: TensorSubject, lane: str | None = None) -> TensorTrial:
@@ -50,9 +90,34 @@ def overrule(trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun) -> 
         why = "only the values, which the subject lacks, make the call an error"
         return Failure(NotExercised(why, message_is_complete=True))
     if held := _held_tensor_that_fails_alike(trial, case, failure, rerun):
-        message = f"{failure.finding.message}, as for the plain tensor that it holds in {held}"
-        return replace(failure, finding=Inherited(message))
+        inherited = Inherited.instead_of(
+            failure.finding, f"the plain tensor that it holds in {held}"
+        )
+        return replace(failure, finding=inherited)
+    if _wrap_did_not_repeat(trial, case, failure):
+        return Failure(NotExercised(DOES_NOT_REPEAT, message_is_complete=True))
     return failure
+
+
+def _wrap_did_not_repeat(trial: TensorTrial, case: Case, failure: Failure) -> bool:
+    """Whether plain torch may have started from other values than the subject held.
+
+    The traits catch a wrap that never repeats. This catches one that does not for some dtype or
+    variant, or that depends on what it has wrapped before, as a calibrating quantizer does.
+    """
+    if failure.difference is None or failure.difference.in_own_run or case.ranks or case.earlier:
+        return False
+
+    def rounded_operands(trial: TensorTrial) -> list[Tensor]:
+        side: Any = trial.side(trial, case, True)
+        execute(side)
+        return list(side.rounded)
+
+    remembered = rounded_operands(trial)
+    if not remembered:
+        return False
+    anew = rounded_operands(replace(trial, cache={"traits": traits_of(trial)}))
+    return len(remembered) != len(anew) or not all(map(same_values, remembered, anew))
 
 
 def _has_real_layout(trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun) -> bool:

@@ -144,7 +144,7 @@ def dtypes_of(trial: Trial[Any], entry: Any) -> set[torch.dtype]:
 
 
 def samples(
-    trial: Trial[Any], entry: Any, dtype: torch.dtype, first: int = _FIRST
+    trial: Trial[Any], entry: Any, dtype: torch.dtype, first: int | None = _FIRST
 ) -> Iterator[Call]:
     """The samples with an operand that the subject accepts, in an order that the seed picks."""
     made = _samples(_key(entry), dtype, first if trial.is_quick else None)

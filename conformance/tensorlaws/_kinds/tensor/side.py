@@ -16,13 +16,19 @@ from torch import Tensor, nn
 
 from tensorlaws._core.case import Case, Evaluated, Value
 from tensorlaws._core.compare import TOLERANCES, Seen, snapshot
-from tensorlaws._core.findings import NotExercised, Refused, Wrong, summary
+from tensorlaws._core.compiler import (
+    demand_a_graph_since,
+    demand_that_compiler_is_on,
+    refusal_behind,
+)
+from tensorlaws._core.findings import NotExercised, NotReached, Refused, Wrong, summary
 from tensorlaws._core.trial import Failure, Rerun, Side, Source, Trial
 from tensorlaws._inputs.operands import overlaps
 from tensorlaws._kinds.tensor import excuses
 from tensorlaws._kinds.tensor.builder import CaseBuilder
 from tensorlaws._kinds.tensor.subject import TensorSubject
 from tensorlaws._kinds.tensor.traits import Held, is_own_file, round_trip, traits_of
+from tensorlaws._private.compiler import collecting_graph_breaks, graphs_compiled
 
 TensorTrial = Trial[TensorSubject]
 
@@ -40,7 +46,11 @@ class TensorSide(Side[TensorSubject]):
         self.host_state = self.traits.host_state
         self.derived_state = self.traits.derived_state
         self.types: set[type] = set()  # what unwrap can read
-        self._held_differs = False
+        self.waives_class = "class" in self.adapter.waives
+        self.rounded: list[Tensor] = []  # on the plain side, each operand that wrap has changed
+        self._graphs_before: int | None = None  # set once the program compiles
+        self._graph_breaks: list[Any] = []
+        self._until_the_end = contextlib.ExitStack()
         self._rounds_a_view = False
         self.comparison.chained = case.rules.flags
         if tolerance := self.adapter.tolerance:
@@ -49,8 +59,13 @@ class TensorSide(Side[TensorSubject]):
 
     # What the runner asks for
 
-    def context(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self.is_plain else self.adapter.context()
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        own = contextlib.nullcontext() if self.is_plain else self.adapter.context()
+        with own, self._until_the_end:
+            yield
+        if self._graphs_before is not None:
+            demand_a_graph_since(self._graphs_before)
 
     def prepare(self, name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -87,7 +102,7 @@ class TensorSide(Side[TensorSubject]):
 
     def _holding(self, plain: Tensor, held: Held) -> Tensor:
         if held.values is not None:
-            self._held_differs = True
+            self.rounded.append(held.values)
             self._rounds_a_view |= not overlaps(plain) and bool(
                 plain.storage_offset() or not plain.is_contiguous()
             )
@@ -97,6 +112,14 @@ class TensorSide(Side[TensorSubject]):
             else:
                 plain.detach().copy_(held.values)
         return plain.requires_grad_() if held.requires_grad and plain.is_leaf else plain
+
+    def record(self, value: Any) -> Any:
+        if self._graph_breaks and (
+            refusal := refusal_behind(self._graph_breaks, self.adapter.refusals, self.is_own_file)
+        ):
+            self.trial.cache["needs fullgraph", self.case.id] = True  # for its script to fail
+            raise refusal
+        return super().record(value)
 
     def read(self, tensor: Tensor) -> Seen:
         adapter, rules = self.adapter, self.case.rules
@@ -109,7 +132,9 @@ class TensorSide(Side[TensorSubject]):
             pairs = zip(tensor.shape, tensor.stride(), strict=True)
             facts["strides"] = tuple(stride if n > 1 else None for n, stride in pairs)
             facts["storage offset"] = tensor.storage_offset()
-        if rules.flags:
+        # To drop the class is to make a view, which under no_grad is cut off from the graph.
+        is_cut_off = self.waives_class and not (self.is_plain or wrapped or torch.is_grad_enabled())
+        if rules.flags and (tensor.requires_grad or not is_cut_off):
             facts["requires_grad"] = tensor.requires_grad
         facts["device"] = device
         has_data = device.type != "meta"
@@ -143,13 +168,18 @@ class TensorSide(Side[TensorSubject]):
             "is_lossy": self.is_lossy,
             "state": adapter.state or Source("lambda t: {}"),
             "module": adapter.module,
+            "waives_class": self.waives_class,
             "compile": torch.compile,
+            "export": Source("lambda module, *args: torch.export.export(module, args).module()"),
             "batch_form": self.batch_form,
         }
         if adapter.unwrap is not None:
             is_plain = "type(t) in (torch.Tensor, torch.nn.Parameter)"
             values = Source(f"lambda t: t if {is_plain} else unwrap(t)")
             names |= {"unwrap": adapter.unwrap, "values": values}
+        if ("needs fullgraph", self.case.id) in self.trial.cache:
+            whole = "torch.compile(function, fullgraph=True, **options)"
+            names["compile"] = Source(f"lambda function, **options: {whole}")
         if "variant" in self.case.setting:
             names["wrap_variant"] = adapter.variants[self.case.setting["variant"]]
         if adapter.lift is not None:
@@ -166,13 +196,12 @@ class TensorSide(Side[TensorSubject]):
         same = Source("lambda t: t")
         plain: dict[str, Any] = {"lift": same, "unwrap": same, "module": None}
         plain["compile"] = Source("lambda function, **options: function")
+        plain["export"] = Source("lambda module, *args: module")
         plain |= {"state": Source("lambda t: {}"), "context": contextlib.nullcontext}
         for wrap in ("wrap", "wrap_variant"):
             copied = Source(f"lambda t: t.copy_(unwrap({wrap}(t.clone())))")
             rounded = copied if self._rounds_a_view else Source(f"lambda t: unwrap({wrap}(t))")
-            plain[wrap] = (
-                rounded if self._held_differs or (self.is_lossy and self.ranks > 1) else same
-            )
+            plain[wrap] = rounded if self.rounded or (self.is_lossy and self.ranks > 1) else same
         return {name: plain.get(name, value) for name, value in names.items()}
 
     @classmethod
@@ -205,6 +234,8 @@ class TensorSide(Side[TensorSubject]):
     # What programs use
 
     def wrap(self, plain: Tensor) -> Any:
+        if torch.compiler.is_compiling():  # it should trace the adapter, and nothing of the suite
+            return self.adapter.wrap(plain)
         return self._wrap_with(self.adapter, plain)
 
     def wrap_variant(self, plain: Tensor) -> Any:
@@ -233,6 +264,8 @@ class TensorSide(Side[TensorSubject]):
 
     def values(self, tensor: Tensor) -> Tensor:
         """A plain tensor with a result's values, or without data if the subject has none."""
+        if torch.compiler.is_compiling() and self.adapter.unwrap is not None:  # as in ``wrap``
+            return self.adapter.unwrap(tensor)
         if self.is_plain or not self._is_wrapped(tensor):
             return tensor
         if self.adapter.unwrap is None:
@@ -299,21 +332,46 @@ class TensorSide(Side[TensorSubject]):
         return {k: v.detach().clone() if torch.is_tensor(v) else copy.deepcopy(v) for k, v in items}
 
     def state_after_cast(self, tensor: Tensor, before: dict[str, Any]) -> dict[str, Any]:
-        """A quantized tensor may answer a cast with plain values, which need no scales."""
-        return before if self.is_lossy and type(tensor) is Tensor else self.state(tensor)
+        return before if self.is_rightly_plain(tensor) else self.state(tensor)
+
+    def is_rightly_plain(self, result: Tensor) -> bool:
+        """A quantized tensor may answer a cast with plain values, and any class by its waiver."""
+        if self.waives_class:
+            return type(result) in (Tensor, nn.Parameter)
+        return self.is_lossy and type(result) is Tensor
 
     def misplaced_state(self, tensor: Tensor) -> list[str]:
         """The entries that are not on the tensor's device, or on the host if they belong there."""
-        found = {} if self.is_lossy and type(tensor) is Tensor else self.state(tensor)
+        found = {} if self.is_rightly_plain(tensor) else self.state(tensor)
         homes = dict.fromkeys(self.host_state, torch.device("cpu"))
         devices = {k: v.device for k, v in found.items() if torch.is_tensor(v)}
         return [f"{k} on {d}" for k, d in devices.items() if d != homes.get(k, tensor.device)]
 
     def compile(self, function: Callable[..., Any], **options: Any) -> Any:
-        if self.is_plain:
+        """``torch.compile``. A run in which that makes no graph is no pass."""
+        if not self._uses_compiler():
             return function
         torch.compiler.reset()
+        self.types.add(self.traits.kind)  # the function may wrap
+        self._graphs_before = graphs_compiled()
+        self._until_the_end.callback(self._graph_breaks.clear)  # their frames hold tensors
+        self._until_the_end.enter_context(collecting_graph_breaks(self._graph_breaks))
         return torch.compile(function, **options)
+
+    def export(self, module: nn.Module, *args: Any) -> nn.Module:
+        return torch.export.export(module, args).module() if self._uses_compiler() else module
+
+    def _uses_compiler(self) -> bool:
+        if self.is_plain or self.case.setting.get("compiler") == "off":
+            return False
+        demand_that_compiler_is_on()
+        return True
+
+    def demand_class(self, tensor: Tensor, made_from: Tensor) -> None:
+        """A program ends with this if it has made the operand that it is about from the subject."""
+        if self._is_wrapped(made_from) and not self._is_wrapped(tensor):
+            why = "the operand became a plain tensor on the way, so the subject took no part"
+            raise NotReached(why, message_is_complete=True)
 
     def pretend(self, tensor: Tensor, device: str) -> Tensor:
         """A subject without data, moved to a device that may be absent."""

@@ -17,6 +17,11 @@ from tensorlaws._inputs.operands import DTYPES, Shape
 # Without ``shapes``, the first of these lists in which the subject accepts anything.
 _SHAPES = ([(4, 6), (2, 3, 4), (6,)], [(2, 3, 4, 4)], [(32, 64)], [(64, 64)], [(128, 256)], [()])
 _ROUND_TRIP_ERROR = 0.25  # of the norm: 4-bit weights lose about 0.1
+JOBS = (  # each is the law works_with.NAME
+    *("transformers", "peft", "peft_merge", "accelerate", "diffusers", "fused_loading"),
+    *("tensor_parallel", "experts", "reload", "fsdp2", "compile", "inductor", "export"),
+    "data_pipeline",
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,7 +32,7 @@ class TensorSubject(Subject):
     """
 
     _kind = "tensor"
-    _promises = ("strides", "aliasing", "in-place", "gradients")
+    _promises = ("strides", "aliasing", "in-place", "gradients", "class")
     _callables = ("wrap", "accepts", "context")
 
     wrap: Callable[[Tensor], Any]
@@ -43,6 +48,7 @@ class TensorSubject(Subject):
     keeps: Sequence[str] = ()
     variants: Sequence[Callable[[Tensor], Any]] = ()
     calls: Sequence[str] = ()
+    works_with: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,7 +64,7 @@ class TensorSubject(Subject):
             isinstance(bound, int | float) and bound >= 0 for bound in self.tolerance.values()
         ):
             self._reject(f"tolerance must map ops to relative errors, not be {self.tolerance!r}")
-        for option in ("host_state", "keeps", "calls"):
+        for option in ("host_state", "keeps", "calls", "works_with"):
             names = getattr(self, option)
             if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
                 self._reject(f"{option} must be a list of strings, not {names!r}")
@@ -66,6 +72,11 @@ class TensorSubject(Subject):
             self._reject(f"variants must be a list of functions like wrap, not {self.variants!r}")
         if self.host_state and self.state is None:
             self._reject("host_state names entries of state, so it needs state")
+        for name in self.works_with:
+            if name not in JOBS:
+                self._reject(
+                    f"works_with names {name!r}, which is no job: choose from {list(JOBS)}"
+                )
         for line in self.calls:
             if problem := calls.problem_with(line):
                 self._reject(f"calls has {line!r}, {problem}")

@@ -20,6 +20,11 @@ from tensorlaws._kinds.tensor.subject import TensorSubject
 from tensorlaws._private.global_state import GlobalStateKept
 
 _MAX_ROUNDING = 0.15  # more than this is no excuse for an op's error
+DOES_NOT_REPEAT = (
+    "wrap does not repeat: given equal tensors after the same torch.manual_seed, it holds other "
+    "values, so plain torch cannot start from them. Let it draw from torch's global generator, or "
+    "reset its own generator or calibration each time that the adapter calls it"
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ def _find_traits(subject: TensorSubject, device: torch.device) -> Traits:
         broken = None if subject.module else _other_form(wrapped, plain)
     held = Held(None, 0, False)
     try:
-        held = round_trip(subject, plain)
+        held = _repeated_round_trip(subject, plain)
     except (Refused, Wrong) as finding:
         broken = finding.message
     first = state(numbers(shapes[0]))
@@ -95,6 +100,24 @@ def _find_traits(subject: TensorSubject, device: torch.device) -> Traits:
     return Traits(
         type(wrapped), held.rounding, host_state, (*sorted(derived),), broken, (*odd,), garbles
     )
+
+
+def _repeated_round_trip(subject: TensorSubject, plain: Tensor) -> Held:
+    def seeded() -> Held:
+        torch.manual_seed(0)
+        return round_trip(subject, plain)
+
+    first = seeded()
+    # Values that are far off are no rounding, and dispatch.round_trip reports them.
+    if first.values is not None and _loss(first.values, plain) <= subject._round_trip_bound:
+        again = seeded().values
+        if again is None or not same_values(first.values, again):
+            subject._reject(DOES_NOT_REPEAT)
+    return first
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    return one.equal(other) or bool((one.eq(other) | (one.isnan() & other.isnan())).all())
 
 
 def _loss(held: Tensor, plain: Tensor) -> float:
@@ -131,7 +154,7 @@ def round_trip(subject: TensorSubject, plain: Tensor) -> Held:
         raise Refused(problem, message_is_complete=True) from error
     if form := _other_form(held, plain):
         raise Wrong(f"unwrap(wrap(x)) {form}", "wrap", message_is_complete=True)
-    if held.equal(given) or bool((held.eq(given) | (held.isnan() & given.isnan())).all()):
+    if same_values(held, given):
         return Held(None, 0, wrapped.requires_grad)
     rounding = 0.0
     if given.is_floating_point():

@@ -1,12 +1,14 @@
 """Gradients and grad modes work as with plain tensors."""
 
+import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensorlaws._core.case import Case, Group, Rules
+from tensorlaws._core.case import Case, Eager, Group, Rules
 from tensorlaws._inputs.calls import Call, giving_one_tensor
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
@@ -80,14 +82,37 @@ def frozen_operand(cases: CaseBuilder) -> Iterator[Case]:
             yield gradient_case(cases, call, wrap, leaves)
 
 
-def _pure_calls(cases: CaseBuilder) -> Iterator[Case]:
-    for call in cases.each(cases.pure):
-        yield cases.case(call, cases.as_weight(call), rules=WITH_FLAGS, cause="no_grad")
+def in_grad_mode(cases: CaseBuilder, call: Call, wrap: tuple[str, ...], mode: str) -> Case:
+    """A case whose program runs the call under the mode, and gets ``written`` to look at."""
+    eager = Eager(lambda: cases.alone(call, wrap), mode)
+    inputs = {"written": Group(call.writes)}
+    return cases.case(call, wrap, inputs=inputs, rules=WITH_FLAGS, cause=mode, eager=eager)
 
 
-@law("autograd.no_grad", _pure_calls, promise="gradients")
+def frozen_under_no_grad(call: Op, written: list[Tensor]) -> Yields:
+    with torch.no_grad():
+        yield call()
+    yield written
+
+
+def recorded(call: Op, x: Tensor) -> Yields:
+    x.requires_grad_()
+    yield call()
+
+
+def _no_grad_cases(cases: CaseBuilder) -> Iterator[Case]:
+    for call in cases.each(cases.everything):
+        wrap = cases.as_weight(call)
+        yield replace(in_grad_mode(cases, call, wrap, "no_grad"), program=frozen_under_no_grad)
+        if not call.writes:
+            eager = Eager(functools.partial(cases.case, call, wrap, program=recorded), "no_grad")
+            options = {"rules": WITH_FLAGS, "promises": ("gradients",), "cause": "no_grad"}
+            yield cases.case(call, wrap, eager=eager, **options)
+
+
+@law("autograd.no_grad", _no_grad_cases)
 def no_grad(call: Op, x: Tensor) -> Yields:
-    """Under ``no_grad`` nothing is recorded, and the mode is the same after the call."""
+    """Under ``no_grad`` ops work and record nothing, and the mode is the same after the call."""
     x.requires_grad_()
     with torch.no_grad():
         yield call()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tensorlaws._core.case import Batch, Case, Group
+from tensorlaws._core.case import Batch, Case, Eager, Group
 from tensorlaws._core.compare import Same
 from tensorlaws._core.findings import NotExercised
 from tensorlaws._inputs import catalog
@@ -61,8 +61,9 @@ def _one_call_of_each_op(cases: CaseBuilder, lines: list[str]) -> Iterator[Call]
 def traced_whole(subject: TensorSide, call: Op, x: Tensor, backend: str) -> Yields:
     """If a subject breaks the graph at every op, each op costs a compile and then runs eagerly."""
     yield call(x)
+    function = subject.compile(call, backend=backend, fullgraph=True)
     try:
-        subject.compile(call, backend=backend, fullgraph=True)(x)
+        function(x)
     except Exception as error:
         why = "the compiler cannot trace the subject whole, so the quick profile compiles few ops"
         raise NotExercised(why, message_is_complete=True) from error
@@ -122,13 +123,20 @@ def _case(call: Any, wrap: tuple[str, ...], program: Any, inputs: Any, **fields:
     promises = tuple(promise for each in calls for promise in each.promises)
     op = calls[0].op
     fields = {"promises": promises, "cause": f"{op}, compiled", **fields}
-    return Case({**call.operands, **given}, wrap, op, program, **fields)
+    return _must_compile(Case({**call.operands, **given}, wrap, op, program, **fields))
+
+
+def _must_compile(case: Case) -> Case:
+    """The case, which may be refused only if it is with the compiler left out too."""
+    uncompiled = replace(case, setting={**case.setting, "compiler": "off"})
+    return replace(case, eager=Eager(lambda: uncompiled, "the compiler"))
 
 
 def _backends(cases: CaseBuilder) -> list[str]:
     # AOTAutograd traces wrappers, and stops at any other subclass, which Dynamo alone can trace.
     kind = traits_of(cases.trial).kind
-    quick = "eager" if has_torch_function(kind) and not has_torch_dispatch(kind) else "aot_eager"
+    is_plain = kind is Tensor or (issubclass(kind, nn.Parameter) and not has_torch_function(kind))
+    quick = "aot_eager" if is_plain or has_torch_dispatch(kind) else "eager"
     return [quick] if cases.trial.is_quick else [quick, "inductor"]
 
 
@@ -217,6 +225,35 @@ def reuse(cases: CaseBuilder) -> Iterator[Case]:
         yield from _batched(cases, calls, make, cases.alone)
 
 
+def wrapped_inside(subject: TensorSide, call: Op, x: Tensor, backend: str) -> Yields:
+    yield subject.compile(lambda plain: call(subject.wrap(plain * 2)), backend=backend)(x)
+
+
+def wrapped_and_returned(subject: TensorSide, call: Op, x: Tensor, backend: str) -> Yields:
+    wrapped = subject.compile(lambda plain: subject.wrap(plain * 2), backend=backend)(x)
+    yield wrapped
+    yield Same(set(subject.state(wrapped)), set(subject.state(subject.wrap(x))))
+    yield call(wrapped)
+
+
+def unwrapped_inside(subject: TensorSide, x: Tensor, backend: str) -> Yields:
+    yield subject.compile(lambda wrapped: subject.values(wrapped) * 2, backend=backend)(x)
+
+
+@law("compile.wrapping", binds_requires=False, **_OPTIONS)
+def wrapping(cases: CaseBuilder) -> Iterator[Case]:
+    """A compiled function can wrap a tensor, use it, return it and unwrap it."""
+    inputs = {"backend": _backends(cases)[0]}
+    basics = _what_tracing_needs(cases)
+    for call in cases.each(["F.linear(input=a, weight=x, bias=b)", "torch.mul(input=x, other=2)"]):
+        simpler = [cases.alone(call, ("x",)), *basics].copy
+        for program in (wrapped_inside, wrapped_and_returned):
+            options = {"raw": ("x",), "simpler": simpler, "cause": "wrap, compiled"}
+            yield _must_compile(cases.case(call, (), program=program, inputs=inputs, **options))
+    options = {"simpler": basics.copy, "cause": "unwrap, compiled"}
+    yield _must_compile(cases.of_x(unwrapped_inside, "unwrap", inputs=inputs, **options))
+
+
 class Holder(nn.Module):
     """Calls a function with its weight, and with the other operands as inputs."""
 
@@ -230,9 +267,7 @@ class Holder(nn.Module):
 
 def exported(subject: TensorSide, call: Op, operands: list[Tensor]) -> Yields:
     weight, *others = operands
-    module: nn.Module = Holder(call, weight)
-    if not subject.is_plain:
-        module = torch.export.export(module, tuple(others)).module()
+    module = subject.export(Holder(call, weight), *others)
     yield module(*others)
 
 
@@ -251,7 +286,7 @@ def _compiled_twice(cases: CaseBuilder) -> Iterator[Case]:
         call = build(line, cases.shape, cases.dtype)
         simpler = [cases.alone(call, ("x",)), *_what_tracing_needs(cases)]
         inputs = {"y": cases.x, "backend": "aot_eager"}
-        yield cases.case(call, ("x", "y"), inputs=inputs, simpler=simpler.copy)
+        yield _must_compile(cases.case(call, ("x", "y"), inputs=inputs, simpler=simpler.copy))
 
 
 @law("lifecycle.compile", _compiled_twice, time_factor=6)

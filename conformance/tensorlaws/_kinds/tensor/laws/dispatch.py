@@ -34,6 +34,7 @@ def opinfo_samples(cases: CaseBuilder) -> Iterator[Case]:
     """Every op of OpInfo gives the right values, shape, dtype and structure, in each position."""
     for op, entries in cases.opinfo_ops().items():
         calls = [c for entry in entries for c in cases.sampled(entry, cases.trial.profile.samples)]
+        calls += [call for entry in entries for call in cases.extra_samples(entry)]
         found = [cases.alone(call, wrap) for call in calls for wrap in cases.positions(call)]
         yield from found or [Case(op=op, program=nothing_fits)]
 
@@ -71,8 +72,8 @@ def _respelled(
 def spellings(cases: CaseBuilder) -> Iterator[Case]:
     """A method, an alias, an ATen op, an operator and its reflection agree with the function."""
     yield from _respelled(cases, cases.each(cases.pure), Call.other_spellings)
-    for entry in itertools.chain(*cases.opinfo_ops(without=cases.pure).values()):
-        yield from _respelled(cases, cases.sampled(entry), lambda c: filter(None, [c.as_method()]))
+    samples = cases.samples_beside(cases.pure)
+    yield from _respelled(cases, samples, lambda call: filter(None, [call.as_method()]))
 
 
 @law("dispatch.keyword_arguments")
@@ -107,17 +108,25 @@ def returns_what_it_writes(call: Op, written: list[Tensor]) -> Yields:
     yield result is written[0]
 
 
+def returns_the_written_values(call: Op, written: list[Tensor]) -> Yields:
+    result = call()
+    yield written[0]
+    yield result
+    yield result is written[0] or type(result) is Tensor
+
+
 def _writing(
     cases: CaseBuilder, write: Call, pure: Call, wrap: tuple[str, ...], cause: str
 ) -> Case:
     operands = tuple(name for name in wrap if name in pure.inputs)
+    may_be_plain = "class" in cases.adapter.waives
     return cases.case(
         write,
         wrap,
-        program=returns_what_it_writes,
+        program=returns_the_written_values if may_be_plain else returns_what_it_writes,
         inputs={"written": Group(write.writes)},
         promises=("in-place",),
-        simpler=lambda: [cases.alone(pure, operands)] * bool(operands),
+        simpler=lambda: [cases.alone(pure, operands)] if operands else [],
         cause=cause if write.writes[0] in wrap else "writes to a plain tensor",
     )
 
@@ -137,6 +146,7 @@ def in_place(cases: CaseBuilder) -> Iterator[Case]:
         if op not in _RESHAPING and hasattr(Tensor, f"{op}_"):
             found = with_method(call for entry in entries for call in cases.sampled(entry, None))
             pairs += itertools.islice(found, 1 if cases.trial.is_quick else None)
+            pairs += with_method(call for entry in entries for call in cases.extra_samples(entry))
     for call, write in pairs:
         for wrap in cases.positions(write):
             yield _writing(cases, write, call, wrap, f"{call.op} in place")
@@ -211,7 +221,7 @@ def random(call: Op) -> Yields:
 def _rejected_calls(cases: CaseBuilder) -> Iterator[Case]:
     lines = list(itertools.chain(*cases.wanted(catalog.ERRORS).values()))
     calls = [build(line, shape, cases.dtype) for line in lines for shape in cases.shapes]
-    if cases.trial.lane.name == "cuda":  # an index out of range there spoils the whole process
+    if cases.trial.lane.name == "cuda":  # an index out of range there makes the device unusable
         calls = [call for call in calls if "index" not in call.inputs]
     else:
         for entry in itertools.chain(*cases.opinfo_ops().values()):

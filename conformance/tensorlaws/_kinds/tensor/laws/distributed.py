@@ -94,12 +94,15 @@ def _placements(cases: CaseBuilder) -> list[Case]:
 @law("distributed.dtensor", _placements, binds_requires=False, **_OPTIONS)
 def dtensor(subject: TensorSide, x: Tensor, a: Tensor, sharded: bool) -> Yields:
     """As the local part of a DTensor, the subject keeps its values and computes rightly."""
+    given = x
     if not subject.is_plain:
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
         mesh = dist.init_device_mesh("cpu", (2,))
         x = DTensor.from_local(x, mesh, [Shard(0) if sharded else Replicate()])
         a = DTensor.from_local(a, mesh, [Replicate()])
-    yield x.to_local() if hasattr(x, "to_local") else x
+    local = x.to_local() if hasattr(x, "to_local") else x
+    yield local
     result = F.linear(a, x)
     yield result.to_local() if hasattr(result, "to_local") else result
+    subject.demand_class(local, made_from=given)

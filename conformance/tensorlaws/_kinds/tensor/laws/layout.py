@@ -22,6 +22,7 @@ from tensorlaws._kinds.tensor.builder import (
 )
 from tensorlaws._kinds.tensor.laws.wrapping import wrap_strides
 from tensorlaws._kinds.tensor.opinfo import Sample
+from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._laws import law
 
 
@@ -141,9 +142,10 @@ def bit_is_reported(call: Op) -> Yields:
     yield y.is_conj(), y.is_neg()
 
 
-def conjugated_operand(call: Op, z: Tensor) -> Yields:
+def conjugated_operand(subject: TensorSide, call: Op, z: Tensor) -> Yields:
     conjugated = z.conj()
     yield call(conjugated)
+    subject.demand_class(conjugated, made_from=z)
 
 
 @law("layout.conj_and_neg_bits", binds_requires=False)

@@ -100,6 +100,11 @@ def step(code: str, x: Operand) -> Call:
     return Transfer("", code, None, {"x": x, "device": Device()}, names=_NAMES)
 
 
+def result_of_op(cases: CaseBuilder) -> Callable[..., Yields]:
+    """The program for a copy that an op makes, which may be plain if the class is waived."""
+    return converted if "class" in cases.adapter.waives else copied
+
+
 def transfers(
     cases: CaseBuilder,
     table: Mapping[str, list[str]],
@@ -133,7 +138,8 @@ def to_device(cases: CaseBuilder) -> Iterator[Case]:
 @law("lifecycle.clone_and_detach")
 def clone_and_detach(cases: CaseBuilder) -> Iterator[Case]:
     """``clone``, ``detach`` and ``.data`` keep the values and the extra state."""
-    return transfers(cases, {"clone": ["x.clone()"], "detach": ["x.detach()"], "data": ["x.data"]})
+    table = {"clone": ["x.clone()"], "detach": ["x.detach()"], "data": ["x.data"]}
+    return transfers(cases, table, result_of_op(cases))
 
 
 def wipe(parts: list[Any]) -> None:
@@ -191,7 +197,7 @@ def save(cases: CaseBuilder) -> Iterator[Case]:
 
 
 def _parameters(cases: CaseBuilder) -> Iterator[Case]:
-    simpler = list(transfers(cases, {"detach": ["x.detach()"]})).copy
+    simpler = list(transfers(cases, {"detach": ["x.detach()"]}, result_of_op(cases))).copy
     yield cases.of_x(None, inputs={"trained": False}, simpler=simpler)
     yield cases.of_x(None, inputs={"trained": True}, simpler=simpler, promises=("gradients",))
 
@@ -340,7 +346,7 @@ def state_dict(cases: CaseBuilder) -> Iterator[Case]:
         simpler["copy"] = simpler["buffer"] = [cases.alone(copying, ("x", "y"))]
     for op, load in loads.items():
         options: dict[str, Any] = {"wrap": ("x", "y"), "cause": f"loading by {load.__name__}"}
-        options["promises"] = ("in-place",) * (load is by_copy)
+        options["promises"] = ("in-place",) if load is by_copy else ()
         inputs = {"y": cases.x, "load": load, "as_buffer": op == "buffer"}
         whole = cases.of_x(loaded, op, inputs=inputs, simpler=simpler.get(op, []).copy, **options)
         yield whole

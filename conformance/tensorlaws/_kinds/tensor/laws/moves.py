@@ -17,6 +17,7 @@ from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data
 from tensorlaws._kinds.tensor.laws.lifecycle import (
     TO_DEVICE,
     TO_DEVICE_BY_KEYWORD,
+    result_of_op,
     step,
     transfers,
     with_layer,
@@ -33,7 +34,7 @@ def without_blocking(subject: TensorSide, x: Tensor) -> Yields:
     y = x.to("cpu", non_blocking=True)
     torch.get_device_module(subject.device).synchronize()
     yield y
-    yield Same(subject.state(y), before)
+    yield Same(subject.state_after_cast(y, before), before)
     yield subject.misplaced_state(y)
 
 
@@ -58,9 +59,12 @@ def moved_layer_computes(subject: TensorSide, x: Tensor, a: Tensor) -> Yields:
 def whole(cases: CaseBuilder) -> Iterator[Case]:
     """Every spelling of a move, in both directions, takes the values and the extra state."""
     host = replace(cases.x, on_host=True)
-    yield from transfers(cases, {"to_host": _DOWN}, cause="moves")
-    yield from transfers(cases, {"to_device": _UP}, x=host, cause="moves")
-    yield from transfers(cases, {"twice": ["x.to(device).cpu().to(device)"]}, x=host, cause="moves")
+    program, up = (
+        result_of_op(cases),
+        {"to_device": _UP, "twice": ["x.to(device).cpu().to(device)"]},
+    )
+    yield from transfers(cases, {"to_host": _DOWN}, program, cause="moves")
+    yield from transfers(cases, up, program, x=host, cause="moves")
     yield cases.of_x(without_blocking, "non_blocking", cause="moves")
     moved = cases.of_x(module_moved, "module", cause="moves")
     yield moved

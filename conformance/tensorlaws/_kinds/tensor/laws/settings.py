@@ -1,5 +1,6 @@
 """Every call of the catalog meets every setting. A new setting is one program and one line."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,9 +11,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from tensorlaws._core.case import Case, Group, Rules
+from tensorlaws._core.case import Case, Eager, Group
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._inputs.calls import Call, giving_one_tensor
+from tensorlaws._inputs.calls import Call, build, giving_one_tensor
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     Op,
@@ -20,23 +21,29 @@ from tensorlaws._kinds.tensor.builder import (
     has_data,
 )
 from tensorlaws._kinds.tensor.controls import PassingDispatchMode, PassingFunctionMode
-from tensorlaws._kinds.tensor.laws.autograd import WITH_FLAGS, backward, floats_of, gradient_case
+from tensorlaws._kinds.tensor.laws.autograd import (
+    WITH_FLAGS,
+    backward,
+    floats_of,
+    gradient_case,
+    in_grad_mode,
+)
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._laws import law
 
 Cases = Callable[[CaseBuilder], Iterator[Case]]
 
 
-def every_call(cause: str, rules: Rules | None = None) -> Cases:
+def every_call(cause: str) -> Cases:
     """Each call, with x alone wrapped and with all. The program gets ``written`` to look at too."""
 
-    def build(cases: CaseBuilder) -> Iterator[Case]:
+    def listed(cases: CaseBuilder) -> Iterator[Case]:
         for call in cases.each(cases.everything):
             inputs = {"written": Group(call.writes)}
             for wrap in cases.main_positions(call):
-                yield cases.case(call, wrap, inputs=inputs, rules=rules or Rules(), cause=cause)
+                yield cases.case(call, wrap, inputs=inputs, cause=cause)
 
-    return build
+    return listed
 
 
 def _float_calls(cases: CaseBuilder) -> Iterator[Call]:
@@ -49,18 +56,18 @@ def _float_calls(cases: CaseBuilder) -> Iterator[Call]:
 def differentiable_calls(cause: str) -> Cases:
     """Each call of floats, whose program gets ``leaves`` and all of its ``operands``."""
 
-    def build(cases: CaseBuilder) -> Iterator[Case]:
+    def listed(cases: CaseBuilder) -> Iterator[Case]:
         for call in map(Call.positive, _float_calls(cases)):
             wrap, floats = cases.as_weight(call), floats_of(call)
             # A subject that takes no gradient may still let one pass to the other operands.
-            for leaves in [floats] + [floats[1:]] * (len(floats) > 1):
+            for leaves in filter(None, [floats, floats[1:]]):
                 inputs = {"leaves": Group(leaves), "operands": Group(call.inputs)}
                 simpler = [gradient_case(cases, call, wrap, leaves)].copy
                 yield cases.case(
                     call, wrap, inputs=inputs, rules=WITH_FLAGS, simpler=simpler, cause=cause
                 )
 
-    return build
+    return listed
 
 
 def made_in_inference_mode(subject: TensorSide, x: Tensor) -> Yields:
@@ -77,12 +84,22 @@ def assigned_in_inference_mode(subject: TensorSide, x: Tensor) -> Yields:
         yield layer.weight
 
 
+def assigned(subject: TensorSide, x: Tensor) -> Yields:
+    yield subject.linear(x).to(subject.device).weight
+
+
 def _inference_cases(cases: CaseBuilder) -> Iterator[Case]:
-    yield from every_call("inference_mode", WITH_FLAGS)(cases)
+    mode = "inference_mode"
+    for call in cases.each(cases.everything):
+        yield from (in_grad_mode(cases, call, wrap, mode) for wrap in cases.main_positions(call))
     if not (cases.adapter.lift and cases.adapter._has_context):  # such a mode takes no plain tensor
-        options = {"wrap": (), "raw": ("x",), "cause": "inference_mode"}
-        yield cases.of_x(made_in_inference_mode, "wrap", **options)
-    yield cases.of_x(assigned_in_inference_mode, "module", cause="inference_mode")
+        detach = build("x.detach()", cases.shape, cases.dtype)
+        eager = Eager(lambda: cases.alone(detach, ("x",)), mode)
+        yield cases.of_x(
+            made_in_inference_mode, "wrap", wrap=(), raw=("x",), cause=mode, eager=eager
+        )
+    eager = Eager(lambda: cases.of_x(assigned), mode)
+    yield cases.of_x(assigned_in_inference_mode, "module", cause=mode, eager=eager)
 
 
 @law("autograd.inference_mode", _inference_cases)
@@ -143,7 +160,7 @@ def checkpointing(
 def _transformed(cause: str) -> Cases:
     """Each call as a function of ``t``: of x, and of another operand with x held fixed."""
 
-    def build(cases: CaseBuilder) -> Iterator[Case]:
+    def listed(cases: CaseBuilder) -> Iterator[Case]:
         for call in _float_calls(cases):
             for name in floats_of(call)[:2]:
                 of_t = replace(call.starting_with(name), aliases={name: "t"})
@@ -152,7 +169,7 @@ def _transformed(cause: str) -> Cases:
                 inputs = {"tangent": call.inputs[name]}
                 yield cases.case(of_t, wrap, inputs=inputs, simpler=simpler, cause=cause)
 
-    return build
+    return listed
 
 
 @law(
@@ -161,17 +178,40 @@ def _transformed(cause: str) -> Cases:
     binds_requires=False,
     promise="gradients",
 )
-def forward_mode(call: Op, t: Tensor, tangent: Tensor) -> Yields:
+def forward_mode(subject: TensorSide, call: Op, t: Tensor, tangent: Tensor) -> Yields:
     """Forward-mode AD gives the right tangent, through the subject and past it."""
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(t, tangent)
         yield tuple(forward_ad.unpack_dual(call(dual)))
+    subject.demand_class(dual, made_from=t)
 
 
-@law("transforms.vmap", _transformed("vmap"), binds_requires=False)
-def vmap(call: Op, t: Tensor) -> Yields:
+def vmap_over_subject(call: Op, t: Tensor, dim: int) -> Yields:
+    yield torch.func.vmap(call, in_dims=dim)(t)
+
+
+def _mapped(cases: CaseBuilder) -> Iterator[Case]:
+    """A batch that is expanded from the subject may be plain, so the subject is a batch too."""
+    yield from _transformed("vmap")(cases)
+    for line in itertools.chain(*cases.wanted(cases.pure).values()):
+        dim = cases.trial.random("vmap", line).choice([0, 0, -1])
+        for batch in (cases.operand(shape) for shape in cases.shapes if len(shape) > 1):
+            calls = cases.fitting(line, [batch.shape[1:] if dim == 0 else batch.shape[:-1]])
+            if found := next(filter(None, map(giving_one_tensor, calls)), None):
+                of_t = replace(found[0].having(x=batch), aliases={"x": "t"})
+                wrap = cases.as_weight(of_t)
+                usual = [cases.alone(call, ("x",)) for call in cases.fitting(line, [batch.shape])]
+                options = {"inputs": {"dim": dim}, "simpler": usual.copy, "cause": "vmap"}
+                yield cases.case(of_t, wrap, program=vmap_over_subject, **options)
+                break
+
+
+@law("transforms.vmap", _mapped, binds_requires=False)
+def vmap(subject: TensorSide, call: Op, t: Tensor) -> Yields:
     """``torch.func.vmap`` gives the right results, over the subject and with it held fixed."""
-    yield torch.func.vmap(call)(t.expand(2, *t.shape))
+    batch = t.expand(2, *t.shape)
+    yield torch.func.vmap(call)(batch)
+    subject.demand_class(batch, made_from=t)
 
 
 @law("transforms.vjp", _transformed("vjp"), binds_requires=False, promise="gradients")
@@ -188,15 +228,17 @@ def jvp(call: Op, t: Tensor, tangent: Tensor) -> Yields:
     yield torch.func.jvp(call, (t,), (tangent,))
 
 
-def _in_other_thread(cases: CaseBuilder) -> Iterator[Case]:
+def _as_weight(
+    cases: CaseBuilder, cause: str, program: Any = None, **inputs: Any
+) -> Iterator[Case]:
     for call in cases.each(cases.everything):
-        inputs = {"written": Group(call.writes)}
-        yield cases.case(call, cases.as_weight(call), inputs=inputs, cause="another thread")
+        given = {"written": Group(call.writes), **inputs}
+        yield cases.case(call, cases.as_weight(call), program=program, inputs=given, cause=cause)
 
 
 @law(
     "dispatch.threads",
-    _in_other_thread,
+    lambda cases: _as_weight(cases, "another thread"),
     binds_requires=False,
     when=lambda subject: not subject._has_context,
 )
@@ -205,6 +247,31 @@ def threads(call: Op, written: list[Tensor]) -> Yields:
     with ThreadPoolExecutor(1) as thread:
         yield thread.submit(call).result()
     yield written
+
+
+def with_default_dtype(call: Op, written: list[Tensor]) -> Yields:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        result = call()
+    finally:
+        torch.set_default_dtype(before)
+    yield result
+    yield written
+
+
+def with_default_device(call: Op, written: list[Tensor]) -> Yields:
+    with torch.device("meta"):
+        result = call()
+    yield result
+    yield written
+
+
+@law("dispatch.defaults", binds_requires=False, lanes=WITH_DATA, when=has_data)
+def defaults(cases: CaseBuilder) -> Iterator[Case]:
+    """An op goes by its operands' dtype and device, whatever torch's defaults for those are."""
+    yield from _as_weight(cases, "the default dtype", with_default_dtype)
+    yield from _as_weight(cases, "the default device", with_default_device)
 
 
 def _under_modes(cases: CaseBuilder) -> Iterator[Case]:

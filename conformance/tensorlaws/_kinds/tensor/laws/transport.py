@@ -102,7 +102,7 @@ def pinned_memory(subject: TensorSide, x: Tensor) -> Yields:
     y = x.pin_memory()
     yield y
     yield y.is_pinned()
-    yield Same(subject.state(y), before)
+    yield Same(subject.state_after_cast(y, before), before)
     yield y.to(subject.device, non_blocking=True)
 
 
