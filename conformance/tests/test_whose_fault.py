@@ -57,11 +57,11 @@ class PlainWhenExpanded(Tensor):
         return plain(self).expand(*size)
 
 
-class NoTanh(controls.Wrapper):
+class NoMul(controls.Wrapper):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        if func is aten.tanh.default:
-            raise NotImplementedError("no tanh")
+        if func is aten.mul.Tensor:
+            raise NotImplementedError("no mul")
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
@@ -94,7 +94,7 @@ COMPILER_OFF = {
 BY_DESIGN = {"waives": {"class": "ops give plain tensors"}}
 SUBJECTS = [
     *map(subclass, (HookOff, DropsP, PassesOn, PlainWhenExpanded, Labelled)),
-    wrapper(NoTanh),
+    wrapper(NoMul),
     with_format(Boxes, "unwaived"),
     with_format(Boxes, "waived", **BY_DESIGN),
     with_format(ClampsNothing, "clamps_nothing", **BY_DESIGN),
@@ -138,9 +138,11 @@ def test_a_wrap_may_round_at_random_from_the_global_generator():
     assert verdicts("global_generator", "dispatch.own_shapes", "mm", "add", "linear") == {"pass"}
 
 
-@pytest.mark.parametrize("law", ["autograd.inference_mode", "autograd.no_grad", "compile.static"])
+@pytest.mark.parametrize(
+    "law", ["autograd.inference_mode", "autograd.no_grad", "compile.static", "lifecycle.compile"]
+)
 def test_what_is_refused_eagerly_may_be_refused_under_a_mode(law):
-    assert verdicts("NoTanh", law, "tanh") == {"unsupported"}
+    assert verdicts("NoMul", law, "mul") == {"unsupported"}
 
 
 @pytest.mark.parametrize("law", ["compile.static", "compile.backward", "lifecycle.compile"])

@@ -286,7 +286,8 @@ def _compiled_twice(cases: CaseBuilder) -> Iterator[Case]:
         call = build(line, cases.shape, cases.dtype)
         simpler = [cases.alone(call, ("x",)), *_what_tracing_needs(cases)]
         inputs = {"y": cases.x, "backend": "aot_eager"}
-        yield _must_compile(cases.case(call, ("x", "y"), inputs=inputs, simpler=simpler.copy))
+        options = {"program": compiled_twice, "inputs": inputs, "simpler": simpler.copy}
+        yield _must_compile(cases.case(call, ("x", "y"), **options))
 
 
 @law("lifecycle.compile", _compiled_twice, time_factor=6)
