@@ -4,6 +4,7 @@ import argparse
 import io
 import math
 import os
+import random
 import re
 import sys
 import traceback
@@ -16,15 +17,13 @@ from tensorlaws._core.errors import UsageError
 from tensorlaws._core.lane import LANES
 from tensorlaws._core.law import all_laws
 from tensorlaws._core.profile import PROFILES
-from tensorlaws._report import console, markdown, outputs
+from tensorlaws._report import console, markdown
 from tensorlaws._report.merge import merge
-from tensorlaws._report.model import (
-    Report,
-    installed_versions,
-)
+from tensorlaws._report.model import Report, installed_versions, job_of
 from tensorlaws._report.publish import Publisher
-from tensorlaws._run import rerun
-from tensorlaws._run.check import check
+from tensorlaws._run import rerun, signals
+from tensorlaws._run.check import Options, check
+from tensorlaws._run.machine import default_workers
 
 _OUTPUTS = {
     "--json": "write the report as JSON",
@@ -74,6 +73,12 @@ def _add_subjects(command: argparse.ArgumentParser) -> None:
     add("--device", action="append", choices=LANES, help="a lane to run on (default: cpu)")
 
 
+def _add_limits(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--timeout", type=_seconds, metavar="SECONDS", help="the time that one case may take")
+    add("-n", type=_workers, dest="workers", help="processes to use (default: one for each core)")
+
+
 def _add_outputs(command: Any, options: Mapping[str, str]) -> None:
     for option, words in options.items():
         command.add_argument(option, type=_file, metavar="FILE", dest=option, help=words)
@@ -87,7 +92,12 @@ def _add_reporting(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("reports")
     _add_outputs(group, _OUTPUTS)
     add = group.add_argument
-    add("--baseline", type=_file, metavar="FILE", help="fail only on new faults and lost support")
+    add(
+        "--baseline",
+        type=_file,
+        metavar="FILE",
+        help="fail only on what is worse than in this file",
+    )
     add("--strict-baseline", action="store_true", help="also fail if a fault of it is gone")
     add("--no-scripts", action="store_true", help="make no scripts, and keep the old ones")
 
@@ -115,10 +125,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--op", action="append", default=[], metavar="GLOB", help="run only the ops that match")
     add("--failed", type=_file, metavar="REPORT", help="run only what failed in this JSON report")
     add("--seed", type=int, metavar="N", help="picks the cases (default: 0)")
-    add("--timeout", type=_seconds, metavar="SECONDS", help="the time that one case may take")
-    add("-n", type=_workers, default=1, dest="workers", metavar="WORKERS", help="processes to use")
+    _add_limits(checking)
+    add("-x", action="store_true", dest="stops_at_fault", help="stop at the first fault")
     add("--shard", type=_shard, metavar="I/N", help="run the I-th of N parts, for `merge` to join")
     _add_reporting(checking)
+
+    exploring = command("explore", "search for faults until the time is up")
+    exploring.set_defaults(run=_explore)
+    _add_subjects(exploring)
+    add = exploring.add_argument
+    add("--max-time", type=_seconds, default=120, metavar="SECONDS", help="in all (default: 120)")
+    add("--law", action="append", metavar="GLOB", help="search only the laws that match")
+    add("--op", action="append", default=[], metavar="GLOB", help="draw only the ops that match")
+    add("--seed", type=int, metavar="N", help="starts the search (default: a new one)")
+    _add_limits(exploring)
+    _add_reporting(exploring)
 
     merging = command("merge", "join the JSON reports of shards, and judge them as one")
     merging.set_defaults(run=_merge)
@@ -140,16 +161,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _publisher(args: argparse.Namespace, inputs: Mapping[Path, str]) -> Publisher:
-    given = _given(args, _OUTPUTS)
-    return Publisher(given, inputs, args.baseline, args.strict_baseline, not args.no_scripts)
+def _publisher(
+    args: argparse.Namespace, inputs: Mapping[Path, str], failed: Path | None = None
+) -> Publisher:
+    given, scripts = _given(args, _OUTPUTS), not args.no_scripts
+    return Publisher(given, inputs, args.baseline, args.strict_baseline, scripts, failed)
+
+
+def _target_files(args: argparse.Namespace) -> dict[Path, str]:
+    return dict.fromkeys(map(Path, _targets.files_of(args.targets)), "a target")
 
 
 def _check(args: argparse.Namespace) -> int:
-    inputs = dict.fromkeys(map(Path, _targets.files_of(args.targets)), "a target")
-    if args.failed and not outputs.same_file(args.failed, getattr(args, "--json") or Path()):
-        inputs[args.failed] = "--failed"
-    publisher = _publisher(args, inputs)
+    publisher = _publisher(args, _target_files(args), args.failed)
     failures = rerun.read_failures(args.failed) if args.failed else None
     usual = failures or Report([], seed=0, profile="quick", lanes=["cpu"])
     asked = Report(
@@ -161,15 +185,30 @@ def _check(args: argparse.Namespace) -> int:
         ops=args.op,
         rerun=failures is not None,
     )
-    report = check(
-        args.targets, asked, failures, args.shard, args.timeout, args.workers, not args.no_scripts
+    workers = args.workers or default_workers(asked.lanes)
+    options = Options(
+        args.targets, failures, args.shard, args.timeout, workers, args.stops_at_fault
     )
-    return publisher.publish(report)
+    return check(asked, options, publisher)
+
+
+def _explore(args: argparse.Namespace) -> int:
+    from tensorlaws._explore.command import explore  # the other commands need none of it
+
+    publisher = _publisher(args, _target_files(args))
+    seed = random.randrange(10**6) if args.seed is None else args.seed
+    lanes = list(dict.fromkeys(args.device or ["cpu"]))
+    asked = Report([], seed, "explore", lanes, laws=args.law or ["*"], ops=args.op)
+    workers = args.workers or default_workers(lanes)
+    return explore(args.targets, asked, args.max_time, args.timeout, workers, publisher)
 
 
 def _merge(args: argparse.Namespace) -> int:
     publisher = _publisher(args, dict.fromkeys(args.reports, "a report to merge"))
-    return publisher.publish(merge(args.reports))
+    report = merge(args.reports)
+    publisher.expect(set(map(job_of, report.results)), report.is_search)
+    signals.let_finish()
+    return publisher.publish(report)
 
 
 def _bench(args: argparse.Namespace) -> int:
@@ -195,10 +234,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a message's letters
     try:
-        return int(args.run(args))
+        with signals.raising_stopped():
+            return int(args.run(args))
     except UsageError as error:
         console.say(f"tensorlaws: {error}")
         return 2
+    except signals.Stopped as signal:
+        return signal.exit_status
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as after `| head`

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import resource
+import signal
 import time
+from pathlib import Path
 
 from plain_holders import DeepCopier
 from tensorlaws import RecorderSubject, TensorSubject
@@ -27,6 +29,15 @@ def on_conjugates(name, disaster):
     return RecorderSubject(name=name, make=Dies)
 
 
+def once(disaster):
+    def first_time_only():
+        if not Path("happened").exists():
+            Path("happened").touch()
+            disaster()
+
+    return first_time_only
+
+
 class Refuses(DeepCopier):
     def put(self, inputs):
         raise NotImplementedError
@@ -44,5 +55,7 @@ SUBJECTS = [
     on_conjugates("segfaults", lambda: ctypes.string_at(0)),
     on_conjugates("aborts", os.abort),
     on_conjugates("hangs", lambda: time.sleep(600)),
+    on_conjugates("stalls_once", once(lambda: time.sleep(600))),
+    on_conjugates("killed_once", once(lambda: os.kill(os.getpid(), signal.SIGKILL))),
     TensorSubject(name="broken", wrap=wrap, unwrap=lambda tensor: tensor),
 ]

@@ -1,4 +1,4 @@
-"""An int8 wrapper with a scale for each row, in versions that a baseline must tell apart."""
+"""Subjects in many versions, which a baseline must tell apart. A trait is a bug or a feature."""
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -9,6 +9,8 @@ aten = torch.ops.aten
 
 
 class Q(torch.Tensor):
+    """An int8 wrapper with a scale for each row."""
+
     traits = ()
 
     def __new__(cls, codes, scale, dtype):
@@ -37,22 +39,80 @@ class Q(torch.Tensor):
             return x.copy_from(args[1])
         if op is aten.neg.default and "has neg" in cls.traits:
             return cls(-x.codes, x.scale.clone(), x.dtype)
+        if op is aten.addmm.default and "lacks addmm" not in cls.traits:
+            return cls.addmm_of(*(a.plain() if isinstance(a, cls) else a for a in args), **kwargs)
         raise NotImplementedError(f"Q lacks {op}")
 
     def copy_from(self, source):
-        whole = source if isinstance(source, Q) else Q.of(source.expand(self.shape))
-        self.codes.copy_(whole.codes * ("copy_ zeroes" not in self.traits))
-        if not (isinstance(source, Q) and "copy_ forgets the scale" in self.traits):
+        """Both of its bugs show in the same cases."""
+        if not isinstance(source, Q):
+            whole = Q.of(source.expand(self.shape))
+            self.codes.copy_(whole.codes)
             self.scale.copy_(whole.scale)
+            return self
+        self.codes.copy_(source.codes * ("copy_ zeroes" not in self.traits))
+        if "copy_ forgets the scale" not in self.traits:
+            self.scale.copy_(source.scale)
         return self
 
+    @classmethod
+    def addmm_of(cls, bias, a, b, beta=1, alpha=1):
+        """All of its bugs show in the same cases."""
+        traits = cls.traits if beta != 1 else ()
+        result = torch.addmm(bias, a, b, beta=1 if "drops beta" in traits else beta, alpha=alpha)
+        if "reads new memory" in traits:
+            result += torch.empty_like(result).nan_to_num(7).clamp(1, 9)
+        result *= -1 if "negates" in traits else 1
+        result *= 100 if "scales up" in traits else 1
+        return result.double() if "widens" in traits else result
 
-def subject(*traits):
+
+def quantized(*traits, **options):
     Q.traits = traits
     return TensorSubject(
-        name="q",
+        **{"name": "q", **options},
         wrap=Q.of,
         unwrap=Q.plain,
         accepts=lambda t: t.ndim == 2 and t.numel() > 0 and t.dtype == torch.float32,
         waives={"gradients": "for inference", "strides": "dense"},
     )
+
+
+class Passing(torch.Tensor):
+    """It does all as plain torch does, but for the functions and dtypes that it refuses."""
+
+    refused = ()
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            dtypes = {a.dtype for a in args if isinstance(a, cls)}
+        name = getattr(func, "__name__", "")
+        if name in cls.refused or (
+            name in ("abs", "neg", "add", "mul") and dtypes & {*cls.refused}
+        ):
+            raise NotImplementedError
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def passing(*refused, **options):
+    Passing.refused = refused
+    return TensorSubject(
+        **{"name": "p", **options},
+        wrap=lambda t: t.as_subclass(Passing),
+        unwrap=lambda t: t.as_subclass(torch.Tensor),
+    )
+
+
+class Copying(torch.Tensor):
+    """torch cannot deep-copy a subclass that lacks ``new_empty``, so it does that itself."""
+
+    def __deepcopy__(self, memo):
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+
+def copying(*traits):
+    if "no __deepcopy__" in traits:
+        del Copying.__deepcopy__
+    wrap, unwrap = (lambda t: t.as_subclass(Copying)), (lambda t: t.as_subclass(torch.Tensor))
+    return TensorSubject(name="c", wrap=wrap, unwrap=unwrap)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensorlaws._core.result import FAULTS, Result
+from tensorlaws._core.result import FAULTS, Result, Symptom
 from tensorlaws._report.model import Report
 
 # In the order in which a case decides its op's verdict.
@@ -24,6 +24,15 @@ def cases(letters, op="add", cause="bug", *, subject="s", law="a.one", lane="cpu
     if failed := [case for case, outcome in outcomes.items() if outcome in FAULTS]:
         result = replace(result, fails=True, cause=cause, causes={cause: failed})
     return replace(result, outcomes=outcomes, **more)
+
+
+def failing(*symptoms, op="add", **more):
+    """A result with one failing case for each text, such as "values/1/0.5" or "error/1/-"."""
+    letters = "".join("C" if text.startswith(("error/", "death/")) else "W" for text in symptoms)
+    result = cases(letters, op, **more)
+    return replace(
+        result, symptoms=dict(zip(result.outcomes, map(Symptom.parse, symptoms), strict=True))
+    )
 
 
 def run_of(*results, **fields):

@@ -33,7 +33,7 @@ def compare(old, new, strict=False):
         ("pass", "crash", False, None),
         ("pass", "unsupported", False, "LOST"),
         ("pass", "not_exercised", False, "LOST"),
-        ("pass", "inherited", True, None),
+        ("pass", "inherited", False, "LOST"),
         ("pass", "known", True, None),
         ("wrong", "wrong", True, None),
         ("wrong", "known", True, None),
@@ -78,8 +78,9 @@ def test_a_new_waiver_loses_every_op_of_its_law():
     assert "add, mul: was pass, now unsupported: waives strides" in text.describe(judgement)
 
 
-def test_an_op_that_no_longer_exists_is_neither_lost_nor_mended():
-    old = report(result("pass"), result("pass", "mul"), result("wrong", "div"))
+def test_an_op_that_torch_no_longer_has_is_neither_lost_nor_mended():
+    results = result("pass"), result("pass", "mul"), result("wrong", "div")
+    old = report(*results, versions={"torch": "2.0"})
     judgement = compare(old, report(result("pass")))
     assert judgement.passes
     assert [(c.kind, c.results[0].op) for c in judgement.changes] == [("GONE", "div")]
@@ -97,7 +98,7 @@ def test_a_law_that_was_asked_for_and_did_not_run_takes_its_faults_along():
     judgement = compare(old, report(laws=["a.*"]), strict=True)
     assert judgement.headline == "STALE BASELINE: 1 fault no longer found"
     assert "no longer exist or apply: a.one for s on cpu" in judgement.notes[-1]
-    assert not compare(old, report(laws=["*"])).partial
+    assert "leaves out" not in str(compare(old, report(laws=["*"])).notes)
     assert compare(old, report(laws=["*"], shard=Shard(1, 2, "")), strict=True).passes
 
 

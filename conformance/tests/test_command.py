@@ -55,7 +55,7 @@ def test_a_fault_is_told_and_its_script_runs(run):
 
 def test_a_report_holds_no_path_of_the_checkout(run, tmp_path, monkeypatch):
     monkeypatch.chdir(SUBJECTS.parent)
-    monkeypatch.setattr("tensorlaws._report.scripts.write", lambda results: None)
+    monkeypatch.setattr("tensorlaws._report.scripts.write", lambda *arguments: None)
     run("check", CLONES, "--law", "recorder.flags", "--json", tmp_path / "report.json")
     text = (tmp_path / "report.json").read_text()
     assert "from command_subjects import Clones" in text
@@ -141,15 +141,18 @@ def test_a_mistyped_op_is_wrong_usage_that_keeps_the_results_of_the_other_ops(ru
     assert [(row["op"], row["verdict"]) for row in saved("report")["results"]] == [("bits", "pass")]
 
 
-def test_a_mend_turns_the_rerun_green_and_removes_the_script(run):
-    run("check", CLONES, "--law", "recorder.flags", "--json", "old")
-    [script] = Path("tensorlaws-repro").iterdir()
-    Path("mended").write_text(Path("old").read_text().replace('"clones"', '"right"'))
-    assert (run("check", RIGHT, "--failed", "mended", "--no-scripts")[0], script.exists()) == (
-        0,
-        True,
-    )
-    assert (run("check", RIGHT, "--failed", "mended")[0], script.exists()) == (0, False)
+def test_a_mend_turns_the_rerun_green_is_named_and_removes_the_script(run):
+    adapter = "from command_subjects import *\nSUBJECTS = RecorderSubject(name='s', make={})"
+    Path("old.py").write_text(adapter.format("Clones"))
+    Path("new.py").write_text(adapter.format("DeepCopier"))
+    run("check", "old.py", "--law", "recorder.flags", "--json", "old")
+    [script] = Path("tensorlaws-repro").glob("*.py")
+    status, out, _ = run("check", "new.py", "--failed", "old", "--no-scripts")
+    assert (status, script.exists()) == (0, True)
+    assert "MENDED  s  recorder.flags  cpu\n  bits: was wrong, now pass" in out
+    assert "1 of the 1 cause that failed before" in out
+    assert run("check", "new.py", "--failed", "old")[0] == 0
+    assert list(script.parent.iterdir()) == []
 
 
 def test_a_subject_that_refuses_everything_does_not_conform(run):

@@ -85,8 +85,6 @@ def test_a_baseline_excuses_old_faults_and_a_subject_must_pass_something(pyteste
     test_file = pytester.makepyfile(test_gated=GATED_TESTS.format("DeepCopier", "DeepCopier"))
     laws = ["--law", "recorder.flags", "--law", "recorder.identity"]
     assert _cli.main(["check", str(test_file), *laws, "--save-baseline", "baseline"]) == 1
-    stale = pytester.path / "tensorlaws-repro" / "gone-a.law-cpu.py"
-    stale.write_text("# WRONG  gone  a.law\nfrom tensorlaws._run.repro import replay\n")
 
     test_file.write_text(GATED_TESTS.format("Clones", "Refuses"))
     run = pytester.runpytest_subprocess("-v")
@@ -99,7 +97,8 @@ def test_a_baseline_excuses_old_faults_and_a_subject_must_pass_something(pyteste
             "nothing passed for lost on cpu",
         ]
     )
-    assert [name.partition("-")[0] for name in sorted(os.listdir(stale.parent))] == ["old", "worse"]
+    scripts = sorted(pytester.path.glob("tensorlaws-repro/*.py"))
+    assert [script.name.partition("-")[0] for script in scripts] == ["old", "worse"]
 
 
 def test_the_package_and_the_command_start_without_what_they_may_not_need():

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from report_builders import cases
+from report_builders import cases, failing, run_of
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.result import Result
-from tensorlaws._report import console, files, outputs, paths
-from tensorlaws._report.baseline import Baseline, OpRecord
+from tensorlaws._report import baseline_file, console, files, outputs, paths
+from tensorlaws._report.baseline import Baseline
+from tensorlaws._report.judgement import judge
 from tensorlaws._report.merge import merge
 from tensorlaws._report.model import Shard
 from tensorlaws._report.publish import Publisher
@@ -21,6 +22,7 @@ from tensorlaws._report.publish import Publisher
 REPORT = Path(__file__).parent / "samples" / "report-format-1.json"
 BASELINE = REPORT.with_name("baseline-format-1.json")
 BASELINE_2 = REPORT.with_name("baseline-format-2.json")
+BASELINE_3 = REPORT.with_name("baseline-format-3.json")
 SAMPLE = files.read_report(REPORT)
 DETAILED = replace(
     SAMPLE,
@@ -33,10 +35,18 @@ DETAILED = replace(
         cases("ii", None, law="b.one"),
     ],
 )
+WITH_SYMPTOMS = replace(
+    DETAILED,
+    results=[*DETAILED.results, failing("dtype,values/2/0.25", "error/1/-", op="pow", seeded=True)],
+    suite="0123456789ab",
+    accepted={"s": {"cpu": {"(4, 6)": "float32 int8", "()": ""}}},
+    required={"s": ["mm"]},
+)
 
 
 def verdicts(baseline):
-    return {job: law.ops for job, law in baseline.jobs.items()}
+    ops = ((job, op, each) for job, law in baseline.jobs.items() for op, each in law.ops.items())
+    return {(job, op): each.standing for job, op, each in ops if each.standing != "unsupported"}
 
 
 @pytest.fixture(autouse=True)
@@ -55,22 +65,35 @@ def test_format_1_is_read_as_pinned_and_only_gains_keys():
     pinned, written = json.loads(REPORT.read_text()), json.loads(files.to_json(SAMPLE))
     assert written.pop("results") == [row | {"blame": None} for row in pinned.pop("results")]
     assert pinned.items() <= written.items()
-    assert Baseline.read(REPORT) == Baseline.of(SAMPLE)
-    assert verdicts(Baseline.read(BASELINE)) == verdicts(Baseline.of(SAMPLE))
+    assert baseline_file.read(REPORT) == Baseline.of(SAMPLE)
+    assert verdicts(baseline_file.read(BASELINE)) == verdicts(Baseline.of(SAMPLE))
 
 
-def test_baseline_format_2_is_read_and_written_as_pinned():
-    assert Baseline.of(DETAILED).to_json() == BASELINE_2.read_text()
-    assert Baseline.read(BASELINE_2) == Baseline.of(DETAILED)
+def test_baseline_format_2_is_read_as_pinned_and_gates_by_case():
+    baseline = baseline_file.read(BASELINE_2)
+    assert verdicts(baseline) == verdicts(Baseline.of(DETAILED))
+    assert judge(DETAILED, baseline, strict=True).passes
+    worse = [cases(".WW.uC", "copy_", "the handler of aten.copy_"), *DETAILED.results[1:]]
+    assert judge(replace(DETAILED, results=worse), baseline).failing == worse[:1]
+
+
+def test_baseline_format_3_is_read_as_pinned_and_as_written():
+    baseline = Baseline.of(WITH_SYMPTOMS)
+    text = baseline_file.to_json(baseline)
+    assert baseline_file.read(BASELINE_3) == baseline_file.read(saved(text)) == baseline
+    assert json.loads(text)["subjects"] == json.loads(BASELINE_3.read_text())["subjects"]
+    reformatted = json.dumps(json.loads(text), sort_keys=True, indent=4)
+    assert baseline_file.read(saved(reformatted)) == baseline
+    assert ("t", "cpu", "a.one") in baseline_file.read(saved(text.replace('"s"', '"t"'))).jobs
 
 
 def test_a_report_carries_all_that_a_baseline_needs():
-    report = saved(files.to_json(DETAILED))
-    assert files.read_report(report) == merge([report]) == DETAILED
-    assert Baseline.read(report) == Baseline.of(DETAILED)
-    narrow = replace(DETAILED, ops=["a*"], rerun=True)
-    assert files.read_report(saved(files.to_json(narrow))) == narrow
-    assert Baseline.read(report) == Baseline.of(narrow) != Baseline.of(DETAILED)
+    report = saved(files.to_json(WITH_SYMPTOMS))
+    assert files.read_report(report) == merge([report]) == WITH_SYMPTOMS
+    assert baseline_file.read(report) == Baseline.of(WITH_SYMPTOMS)
+    narrow = replace(DETAILED, ops=["a*"], rerun=True, partial="SIGTERM")
+    assert files.read_report(saved(files.to_json(narrow))) == merge([report]) == narrow
+    assert judge(narrow).exit_status == 1
 
 
 def test_keys_of_a_later_release_are_passed_over():
@@ -80,15 +103,17 @@ def test_keys_of_a_later_release_are_passed_over():
 
 def test_a_baseline_needs_only_the_verdicts():
     row = {"subject": "s", "law": "a.b", "device": "cpu", "op": None, "verdict": "crash"}
-    baseline = Baseline.read(saved(json.dumps({"format": 1, "results": [row]})))
-    assert verdicts(baseline) == {("s", "cpu", "a.b"): {"": OpRecord("crash")}}
+    baseline = baseline_file.read(saved(json.dumps({"format": 1, "results": [row]})))
+    assert verdicts(baseline) == {(("s", "cpu", "a.b"), ""): "crash"}
 
 
-@pytest.mark.parametrize("sample", [REPORT, BASELINE, BASELINE_2], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "sample", [REPORT, BASELINE, BASELINE_2, BASELINE_3], ids=lambda path: path.name
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_baseline_from_windows_reads_the_same(sample, encoding):
     path = saved(sample.read_text().replace("\n", "\r\n"), encoding=encoding)
-    assert Baseline.read(path) == Baseline.read(sample)
+    assert baseline_file.read(path) == baseline_file.read(sample)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -97,7 +122,7 @@ def test_merge_markers_are_named_with_their_line(encoding, line):
     lines = BASELINE_2.read_text().splitlines()
     lines[line - 1 : line] = ["<<<<<<< HEAD", lines[line - 1], "=======", ">>>>>>> main"]
     with pytest.raises(UsageError, match=f"has merge conflict markers, from line {line}: take"):
-        Baseline.read(saved("\r\n".join(lines), encoding=encoding))
+        baseline_file.read(saved("\r\n".join(lines), encoding=encoding))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +133,7 @@ def test_merge_markers_are_named_with_their_line(encoding, line):
         ('{"format": 1, "format": 1}', 'has the key "format" twice'),
         ("[" * 100_000, "is not valid JSON"),
         ("[]", "was not written by tensorlaws"),
-        ('{"format": 3}', "has format 3, which is newer: upgrade"),
+        ('{"format": 4}', "has format 4, which is newer: upgrade"),
         ('{"format": true}', '"format" must be an integer, not true'),
         ('{"format": 1}', '"results" is missing'),
         ('{"format": 1, "results": [3]}', 'item 1 of "results": expected an object'),
@@ -118,12 +143,15 @@ def test_merge_markers_are_named_with_their_line(encoding, line):
         (BASELINE_2.read_text().replace('"pass"', '"ok"'), 'in "a.one": "ok" is none of wrong'),
         (BASELINE_2.read_text().replace("..W", "..?"), '"copy_" is not a digest and'),
         (BASELINE_2.read_text().replace('"mm"', '"copy_"'), '"copy_" is both wrong and pass'),
+        (BASELINE_3.read_text().replace('"bug"', '"gone"'), "was edited or merged by hand"),
+        (BASELINE_3.read_text().replace('"cpu": "e', '"cpu": "f'), "was edited or merged by hand"),
+        (BASELINE_3.read_text().replace('"cases"', '"others"'), '"cases" is missing'),
     ],
     ids=lambda text: text[:20],
 )
 def test_a_broken_baseline_is_explained(text, complaint):
     with pytest.raises(UsageError, match=f"baseline saved.json.*{complaint}"):
-        Baseline.read(saved(text))
+        baseline_file.read(saved(text))
 
 
 def shard(index, count=2, plan="one", **fields):
@@ -178,7 +206,7 @@ def test_whole_runs_merge_unless_they_overlap():
         merged(cpu, sim, cpu)
 
 
-@pytest.mark.parametrize("baseline", [BASELINE, BASELINE_2], ids=lambda path: path.name)
+@pytest.mark.parametrize("baseline", [BASELINE, BASELINE_2, BASELINE_3], ids=lambda path: path.name)
 def test_a_baseline_is_no_report_to_merge(baseline):
     with pytest.raises(UsageError, match="is a baseline"):
         merge([baseline])
@@ -188,12 +216,12 @@ def test_a_write_that_fails_loses_neither_the_old_file_nor_the_run(monkeypatch, 
     def fsync(descriptor):
         raise OSError(28, "No space left on device")
 
-    old = saved("old")
+    old = saved(REPORT.read_text())
     publisher = Publisher({"--json": old, "--summary": Path("summary")}, {})
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(UsageError, match="could not be written: No space left"):
         publisher.publish(SAMPLE)
-    assert old.read_text() == "old"
+    assert old.read_text() == REPORT.read_text()
     assert sorted(os.listdir()) == ["saved.json", "summary", "tensorlaws-repro"]
     assert "FAULTS: 2 causes" in capsys.readouterr().out
 
@@ -218,21 +246,59 @@ def test_an_error_of_the_suite_is_in_every_output_and_spares_the_baseline(capsys
     error = Result("s", "c.one", "cpu", None, "not_exercised", suite_error="Trace\nKeyError: 7")
     report = replace(DETAILED, results=[*DETAILED.results, error])
     given = {option: Path(option[2:]) for option in ("--json", "--html", "--summary")}
-    assert Publisher(given | {"--save-baseline": saved("old")}, {}).publish(report) == 3
+    old = BASELINE_2.read_text()
+    assert Publisher(given | {"--save-baseline": saved(old)}, {}).publish(report) == 3
     out, err = capsys.readouterr()
     for shown in (out, *(path.read_text() for path in given.values())):
         assert "KeyError: 7" in shown and "copy_" in shown
     assert out.endswith("FAULTS: 1 cause; ERROR IN TENSORLAWS: 1 law not finished\n")
-    assert (Path("saved.json").read_text(), "was not finished" in err) == ("old", True)
+    assert (Path("saved.json").read_text(), "was not finished" in err) == (old, True)
     assert merge([given["--json"]]).suite_errors() == [[error]]
 
 
-@pytest.mark.parametrize("narrowed", [{"ops": ["abs"]}, {"rerun": True}])
-def test_a_run_of_some_ops_never_replaces_a_baseline(narrowed):
-    report, baseline = replace(DETAILED, **narrowed), saved(BASELINE_2.read_text())
+ONE_LAW = DETAILED.results[:-1]
+PARTS = [
+    *({"ops": ["abs"]}, {"rerun": True}, {"partial": "SIGTERM"}),
+    {"results": ONE_LAW, "laws": ["a.*"]},
+    {"results": ONE_LAW, "shard": Shard(1, 2, "")},
+    {"results": [replace(result, device="sim") for result in DETAILED.results]},
+    {"results": [replace(result, subject="other") for result in DETAILED.results]},
+]
+
+
+@pytest.mark.parametrize("narrowed", PARTS, ids=lambda part: str(list(part)))
+@pytest.mark.parametrize("sample", [BASELINE_2, BASELINE_3], ids=lambda path: path.name)
+def test_a_part_never_replaces_a_wider_baseline(narrowed, sample, capsys):
+    report, baseline = replace(DETAILED, **narrowed), saved(sample.read_text())
     Publisher({"--save-baseline": baseline}, {}).publish(report)
     Publisher({"--json": baseline}, {}, baseline).publish(report)
-    assert baseline.read_text() == BASELINE_2.read_text()
+    assert baseline.read_text() == sample.read_text()
+    assert capsys.readouterr().err.count("is left as it was") == 2
+
+
+def test_only_a_whole_run_settles_a_conflict_and_none_replaces_the_full_profile():
+    conflict = BASELINE_3.read_text().replace(' "seed"', '<<<<<<< a\n=======\n>>>>>>> b\n "seed"')
+    full = BASELINE_3.read_text().replace("quick", "full")
+    for old, laws, stays in [(conflict, "a.*", True), (conflict, "*", False), (full, "*", True)]:
+        Publisher({"--save-baseline": saved(old)}, {}).publish(replace(DETAILED, laws=[laws]))
+        assert (Path("saved.json").read_text() == old) == stays
+
+
+@pytest.mark.parametrize("option", ["--json", "--html", "--save-baseline"])
+def test_an_output_replaces_only_an_empty_file_or_one_of_its_kind(option):
+    for text in ("import torch\n", '{"format": 1, "results": []}', "<!doctype html>", "\0" * 9):
+        with pytest.raises(UsageError, match="a file that tensorlaws did not write"):
+            Publisher({option: saved(text)}, {})
+    path = saved("")
+    for _ in range(2):
+        assert Publisher({option: path}, {}).publish(run_of(cases("."))) == 0
+    with pytest.raises(UsageError, match=r"would overwrite a (report|baseline|page)"):
+        Publisher({"--html" if option == "--json" else "--json": path}, {})
+
+
+def test_a_summary_is_not_added_to_source():
+    with pytest.raises(UsageError, match="would add Markdown"):
+        Publisher({"--summary": saved("import torch\n", "first.py")}, {})
 
 
 def test_paths_of_this_machine_are_taken_out(tmp_path):

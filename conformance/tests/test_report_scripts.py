@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from report_builders import cases, run_of
-from tensorlaws._report import files, scripts
+from tensorlaws._report import baseline_file, files, scripts
 from tensorlaws._report.baseline import Baseline
 from tensorlaws._report.publish import Publisher
 from tensorlaws._report.scripts import FOLDER
@@ -32,7 +32,7 @@ def run(*results):
 
 
 def names():
-    return sorted(os.listdir(FOLDER))
+    return sorted(path.name for path in FOLDER.glob("*.py"))
 
 
 def test_a_cause_has_one_file_which_is_that_of_its_head():
@@ -42,7 +42,7 @@ def test_a_cause_has_one_file_which_is_that_of_its_head():
     assert names() == ["s-a.one-mul-cpu.py", "s-a.one-t-cpu.py"]
     assert results[0].repro == results[1].repro == "tensorlaws-repro/s-a.one-mul-cpu.py"
     assert all(Path(result.repro).read_text() == result.script for result in results[:3])
-    assert results[0].script.startswith("print('mul')\n# ")
+    assert results[0].script == "print('mul')\n"
     assert results[3] == FINE
     assert run(*results) == results  # as when `merge` reads them again
 
@@ -62,14 +62,28 @@ def test_a_run_removes_the_scripts_of_the_last_and_nothing_else():
     edited.write_text(mine)
     (FOLDER / "notes.py").write_bytes(b"\xff")
     (FOLDER / "folder.py").mkdir()
-    (FOLDER / "s-a.one-add-cpu.py").write_text(
-        "# WRONG  s  a.one\n# x + 1\nfrom tensorlaws._run.repro import replay\n"
-    )
+    name, text = "s-a.one-add-cpu.py", "print()\n"  # as the last release wrote it
+    signature = f"# abcdef-{scripts._checksum(name, text)}: the next run removes this file\n"
+    (FOLDER / name).write_text(text + signature)
     [again] = run(fault("edited", "2"))
     assert again.repro == "tensorlaws-repro/s-a.one-edited-cpu-2.py"
     run(FINE)
     assert names() == ["copy.py", "folder.py", "notes.py", edited.name]
     assert edited.read_text() == mine
+
+
+def test_a_narrow_run_removes_only_the_scripts_that_it_has_tried_again():
+    others = (
+        fault(cause="3", law="b.one"),
+        fault(cause="4", subject="t"),
+        fault("t", "5", lane="sim"),
+    )
+    run(fault("mm", "1"), fault("mul", "2"), *others)
+    before = names()
+    scripts.write(scripts.attach([cases("..", "mm"), FINE]), all_ops=False)
+    assert set(before) - set(names()) == {"s-a.one-mm-cpu.py"}
+    run(FINE)
+    assert set(before) - set(names()) == {"s-a.one-mm-cpu.py", "s-a.one-mul-cpu.py"}
 
 
 def test_a_run_without_faults_makes_no_folder():
@@ -79,18 +93,19 @@ def test_a_run_without_faults_makes_no_folder():
 
 
 def test_the_tests_of_one_pytest_run_share_the_folder():
-    [old] = run(fault("old", "mended"))
-    os.utime(old.repro, (0, 0))
+    old, not_run = run(fault("old", "mended"), fault(cause="other", law="c.one"))
+    for result in (old, not_run):
+        os.utime(result.repro, (0, 0))
     [first] = scripts.write_for_test([fault()])
     [same, other] = scripts.write_for_test([fault(law="b.one"), fault("t", "2", law="b.one")])
     scripts.write_for_test([FINE])
     assert (same.repro, same.script) == (first.repro, first.script)
-    assert names() == [Path(first.repro).name, Path(other.repro).name]
+    assert names() == [Path(result.repro).name for result in (first, other, not_run)]
 
 
 def test_a_cause_that_got_worse_has_the_script_of_what_is_new():
     baseline = Path("baseline")
-    baseline.write_text(Baseline.of(run_of(fault(), cases("..", "pow"))).to_json())
+    baseline.write_text(baseline_file.to_json(Baseline.of(run_of(fault(), cases("..", "pow")))))
     report = run_of(fault(), fault("pow", complexity=5))
     assert Publisher({"--json": Path("report")}, {}, baseline).publish(report) == 1
     assert names() == ["s-a.one-pow-cpu.py"]

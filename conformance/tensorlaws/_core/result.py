@@ -8,6 +8,30 @@ FAULTS = ("wrong", "crash")
 
 
 @dataclass(frozen=True)
+class Symptom:
+    """How a case fails: enough for a baseline to tell whether it fails worse than it did."""
+
+    # All that differs from plain torch: "values", "shape", "dtype", "strides" and the like.
+    # "error" says that the case raised, and "death" that it hung or killed its process.
+    aspects: tuple[str, ...]
+    places: int = 0  # how many of its results differ, or never came
+    # |got - want| over the smaller of |got| and |want|, summed over those results.
+    distance: float | None = None  # None if there are no numbers, or they do not repeat
+
+    def __str__(self) -> str:
+        distance = "-" if self.distance is None else f"{self.distance:.2g}"
+        return f"{','.join(self.aspects)}/{self.places}/{distance}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Symptom":
+        """Raises ValueError, unless ``str`` made the text."""
+        aspects, places, distance = text.rsplit("/", 2)
+        return cls(
+            (*aspects.split(","),), int(places), None if distance == "-" else float(distance)
+        )
+
+
+@dataclass(frozen=True)
 class Result:
     subject: str
     law: str
@@ -26,6 +50,14 @@ class Result:
     outcomes: dict[str, str] = field(default_factory=dict)
     # The IDs of the cases that are wrong or crash, by cause. A cause holds no line number or path.
     causes: dict[str, list[str]] = field(default_factory=dict)
+    symptoms: dict[str, Symptom] = field(default_factory=dict)  # of those cases, by ID
+    seeded: bool = False  # the seed picks which cases its law has
+    # Of a failing or inherited case: "values", "death" (a segfault or hang), "error" or "metadata".
+    harm: str | None = None
+    advice: str | None = None  # what to do about its cause; may have several lines
+    statement: str | None = None  # of a user's own law, which only workers know
+    # An example of each further cause among its cases. Each has the same key, and no outcomes.
+    also: list["Result"] = field(default_factory=list)
     # How many cases were refused for want of each ATen op, such as "aten.exp.default".
     missing_ops: dict[str, int] = field(default_factory=dict)
     suite_error: str | None = None  # a traceback: tensorlaws failed, and the law was not finished

@@ -30,6 +30,7 @@ from tensorlaws._core.findings import (
     summary,
 )
 from tensorlaws._core.lane import ACCELERATORS
+from tensorlaws._core.symptom import with_symptom
 from tensorlaws._core.trial import Failure, Run, Side, Trial
 from tensorlaws._private.global_state import UNRESTORABLE, GlobalStateKept
 
@@ -220,7 +221,7 @@ def _mismatches_here(
                 "random values from strategies, and yield only what == or its parts can compare"
             )
             return [Failure(RejectedByTorch(problem, message_is_complete=True))]
-    return failures
+    return with_symptom(failures, got, want)
 
 
 def _plain_run(trial: Trial[Any], case: Case, seed: int, rank: int, folder: Path | None) -> Run:
@@ -316,7 +317,8 @@ def _mismatches_on_ranks(
     runs = trial.on_ranks(trial, case, seed, folder)
     cut_short = case.rules.may_raise or any(run.failure for run in runs)
     failures = {
-        rank: failure
+        # Only a wrong value has a symptom here: which error a rank meets depends on timing.
+        rank: with_symptom([failure], got, want)[0] if failure.difference else failure
         for rank, (got, want) in enumerate(zip(runs, wants, strict=True))
         if (failure := next(_compare(case, got, want, cut_short), None))
     }

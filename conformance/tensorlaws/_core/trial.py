@@ -20,6 +20,7 @@ from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Finding, is_own_code
 from tensorlaws._core.lane import Lane
 from tensorlaws._core.profile import Profile
+from tensorlaws._core.result import Symptom
 from tensorlaws._core.subject import Subject
 
 S = TypeVar("S", bound=Subject)
@@ -46,6 +47,7 @@ class Failure:
     signature: tuple[Any, ...] = ()  # equal for two subjects that fail in the same way
     error_behind: str | None = None  # the type of the exception that a finding was raised from
     shown_by: Case | None = None  # the simpler case that ran in this one's place
+    symptom: Symptom | None = None  # of the whole case, if this is a fault
 
     @property
     def verdict(self) -> str:
@@ -104,7 +106,13 @@ class Trial(Generic[S]):
 
     def random(self, *salt: object) -> random.Random:
         """Choices that depend on the seed and the salt alone, whatever else has run."""
+        self.cache["uses of the seed"] = self.uses_of_seed + 1
         return random.Random(repr((self.seed, *salt)))
+
+    @property
+    def uses_of_seed(self) -> int:
+        """How often ``random`` was called, which shows whether the seed picks a law's cases."""
+        return int(self.cache.get("uses of the seed", 0))
 
     def some(self, items: Sequence[T], count: int, *salt: object) -> list[T]:
         """``count`` of the items in their own order, or all of them in the full profile."""

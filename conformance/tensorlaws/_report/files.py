@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tensorlaws._core.errors import UsageError
-from tensorlaws._core.result import FAULTS, VERDICTS, Result
+from tensorlaws._core.result import FAULTS, VERDICTS, Result, Symptom
 from tensorlaws._report.fields import Fields, load
-from tensorlaws._report.model import Report, Shard
+from tensorlaws._report.model import Accepted, Report, Shard
 
 FORMAT = 1
-BASELINE_FORMAT = 2
+BASELINE_FORMAT = 3
 
 _TEXT_OR_NULL = (str, type(None))
 _REQUIRED = {"subject": (str,), "law": (str,), "device": (str,), "verdict": (str,)}
@@ -25,6 +25,10 @@ _OPTIONAL = {
     "fails": (bool,),
     "blame": _TEXT_OR_NULL,
     "complexity": (int,),
+    "seeded": (bool,),
+    "harm": _TEXT_OR_NULL,
+    "advice": _TEXT_OR_NULL,
+    "statement": _TEXT_OR_NULL,
     "suite_error": _TEXT_OR_NULL,
 }
 _ALWAYS_WRITTEN = (
@@ -48,11 +52,12 @@ def _row(result: Result) -> dict[str, Any]:
         for verdict in VERDICTS
     }
     unless_empty = {
-        "complexity": result.complexity,
-        "suite_error": result.suite_error,
+        **{key: getattr(result, key) for key in _OPTIONAL if key not in _ALWAYS_WRITTEN},
+        "also": [_row(other) for other in result.also],
         "missing_ops": result.missing_ops,
         "causes": {cause: " ".join(cases) for cause, cases in result.causes.items()},
         "outcomes": {verdict: " ".join(cases) for verdict, cases in by_verdict.items() if cases},
+        "symptoms": {case: str(symptom) for case, symptom in result.symptoms.items()},
     }
     row = {key: getattr(result, key) for key in _ALWAYS_WRITTEN}
     return row | {key: value for key, value in unless_empty.items() if value}
@@ -71,16 +76,32 @@ def _result(row: Fields) -> Result:
             case: verdict for verdict, ids in outcomes.texts().items() for case in ids.split()
         },
         causes={cause: ids.split() for cause, ids in causes.texts().items()},
+        symptoms=_symptoms(row.inner("symptoms", {})),
+        also=[_result(other) for other in row.each_item("also")] if "also" in row.values else [],
         missing_ops={op: missing.get(op, int) for op in missing.values},
     )
+
+
+def _symptoms(fields: Fields) -> dict[str, Symptom]:
+    try:
+        return {case: Symptom.parse(text) for case, text in fields.texts().items()}
+    except ValueError as error:
+        raise UsageError(f"{fields.where}: expected texts such as values/1/0.5") from error
 
 
 def results_in(fields: Fields) -> list[Result]:
     return [_result(row) for row in fields.each_item("results")]
 
 
-def has_all_ops(fields: Fields) -> bool:
-    return not (fields.words("ops") or fields.get("rerun", bool, default=False))
+def accepted_in(fields: Fields) -> dict[str, dict[str, Accepted]]:
+    return {
+        subject: {lane: forms.texts() for lane, forms in lanes.each_inner()}
+        for subject, lanes in fields.inner("accepted", {}).each_inner()
+    }
+
+
+def _lists_in(fields: Fields) -> dict[str, list[str]]:
+    return {key: fields.words(key) for key in fields.values}
 
 
 def read_report(path: Path) -> Report:
@@ -106,4 +127,9 @@ def read_report(path: Path) -> Report:
         fields.words("laws"),
         fields.words("ops"),
         fields.get("rerun", bool, default=False),
+        fields.get("partial", *_TEXT_OR_NULL, default=None),
+        fields.get("suite", *_TEXT_OR_NULL, default=None),
+        accepted_in(fields),
+        _lists_in(fields.inner("required", {})),
+        _lists_in(fields.inner("unreached", {})),
     )

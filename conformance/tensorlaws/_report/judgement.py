@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from tensorlaws._core.law import family
 from tensorlaws._core.result import Result
-from tensorlaws._report.baseline import Baseline
+from tensorlaws._report.baseline import UNJUDGED, Baseline
 from tensorlaws._report.causes import by_cause
-from tensorlaws._report.changes import Change, differences
-from tensorlaws._report.model import Report, counted, grouped, job_of
+from tensorlaws._report.changes import Change, differences, mended
+from tensorlaws._report.model import Report, counted, first_few, grouped, has_a_pass, job_of, label
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Judgement:
     notes: list[str]
     compared: bool = False
     strict: bool = False
-    # These three are as in ``Differences``.
+    # These four are as in ``Differences``.
     excused: list[Result] = field(default_factory=list)
+    untried: list[Result] = field(default_factory=list)
     worse: dict[tuple[object, ...], str] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
-    partial: bool = False  # the baseline has laws, lanes, subjects or ops that were not run
 
     def _moved(self, *kinds: str) -> int:
         return len({r.key for each in self.changes if each.kind in kinds for r in each.results})
@@ -40,6 +40,8 @@ class Judgement:
             yield "NOT CHECKED IN FULL"
         if unfinished := sum(map(len, self.report.suite_errors())):
             yield f"ERROR IN TENSORLAWS: {counted(unfinished, 'law')} not finished"
+        if self.report.partial:
+            yield f"PARTIAL: stopped early by {self.report.partial}"
 
     @property
     def passes(self) -> bool:
@@ -53,29 +55,38 @@ class Judgement:
     def headline(self) -> str:
         line = "; ".join(self._problems())
         if self.excused:
-            causes = counted(len(by_cause(self.excused)), "cause")
-            return f"{line or 'NO NEW FAULTS'} (the baseline excuses {causes})"
+            found = len(by_cause(self.untried))
+            causes = counted(len(by_cause(_without(self.excused, self.untried))), "cause")
+            more = f", and never tried the cases of {found} more" if found else ""
+            return f"{line or 'NO NEW FAULTS'} (the baseline excuses {causes}{more})"
         something_passed = self.report.results and not _without_a_pass(self.report)
         return line or ("CONFORMS" if something_passed else "NO FAULTS IN THIS PART")
 
 
-def judge(report: Report, baseline: Baseline | None = None, strict: bool = False) -> Judgement:
-    gaps = list(idle_families(report, baseline))
-    notes: list[str] = []
-    for (subject, lane), results in _without_a_pass(report).items():
-        words = f"nothing passed for {subject} on {lane}"
-        (gaps if _needs_a_pass(report, results) else notes).append(words)
-    may_be_empty = _is_one_of_several_shards(report) and report.ops  # its laws lack those ops
-    if not (may_be_empty or any(r.cases or r.suite_error for r in report.results)):
-        gaps, notes = ["no case ran"], []
-    gaps += [f"--op {glob!r} matches no op of this run" for glob in report.unmatched_ops()]
+def judge(
+    report: Report,
+    baseline: Baseline | None = None,
+    strict: bool = False,
+    failures: Report | None = None,
+) -> Judgement:
+    """``failures`` are those of an earlier report, which the run has tried again."""
+    gaps, notes = ([], []) if report.partial else _gaps_and_notes(report, baseline)
+    changes = mended(failures, report) if failures else []
+    if failures and changes:
+        notes.append(_what_is_mended(failures, changes))
     if baseline is None:
-        return Judgement(report, [r for r in report.results if r.fails], gaps, notes)
+        return Judgement(
+            report, [r for r in report.results if r.fails], gaps, notes, changes=changes
+        )
     found = differences(report, baseline)
     if found.unrun and report.all_ops:
         notes.append(
             f"this run leaves out {found.unrun} of the baseline's {len(baseline.jobs)} law runs"
         )
+    if strict:  # it asks for just the faults that the baseline has
+        found.new += found.untried
+        found.excused = _without(found.excused, found.untried)
+        found.changes, found.untried = [c for c in found.changes if c.kind != "FOUND"], []
     return Judgement(
         report,
         found.new,
@@ -84,10 +95,47 @@ def judge(report: Report, baseline: Baseline | None = None, strict: bool = False
         compared=True,
         strict=strict,
         excused=found.excused,
+        untried=found.untried,
         worse=found.worse,
         changes=found.changes,
-        partial=found.unrun > 0 or not report.all_ops,
     )
+
+
+def _without(results: list[Result], others: list[Result]) -> list[Result]:
+    keys = {result.key for result in others}
+    return [result for result in results if result.key not in keys]
+
+
+def _what_is_mended(failures: Report, changes: list[Change]) -> str:
+    keys = {result.key for change in changes for result in change.results}
+    causes = by_cause(result for result in failures.results if result.fails)
+    gone = [cause for cause in causes if all(result.key in keys for result in cause.results)]
+    names = first_few((cause.head.cause or label(cause.head) for cause in gone), most=8)
+    words = f"{len(gone)} of the {counted(len(causes), 'cause')} that failed before no longer do"
+    return f"{words}: {names}" if names else words
+
+
+def _gaps_and_notes(report: Report, baseline: Baseline | None) -> tuple[list[str], list[str]]:
+    gaps = [*idle_families(report, baseline), *untried_requirements(report)]
+    notes: list[str] = []
+    for (subject, lane), results in _without_a_pass(report).items():
+        words = f"nothing passed for {subject} on {lane}"
+        (gaps if _needs_a_pass(report, results) else notes).append(words)
+    may_be_empty = report.is_one_of_several_shards and report.ops  # its laws lack those ops
+    if not (may_be_empty or any(r.cases or r.suite_error for r in report.results)):
+        gaps, notes = ["no case ran"], []
+    gaps += [f"--op {glob!r} matches no op of this run" for glob in report.unmatched_ops()]
+    return gaps, notes
+
+
+def untried_requirements(report: Report) -> Iterator[str]:
+    """An op in ``requires`` that a whole run has no case for, as when ``accepts`` rules it out."""
+    is_whole = report.all_ops and "*" in report.laws and not report.is_one_of_several_shards
+    if is_whole and not report.suite_errors():
+        tried = {(result.subject, result.op) for result in report.results if result.cases}
+        for subject, ops in report.required.items():
+            if untried := first_few(op for op in ops if (subject, op) not in tried):
+                yield f"{subject} requires {untried}, but no case of that fits it"
 
 
 def _without_a_pass(report: Report) -> dict[tuple[str, str], list[Result]]:
@@ -98,13 +146,9 @@ def _without_a_pass(report: Report) -> dict[tuple[str, str], list[Result]]:
     }
 
 
-def has_a_pass(result: Result) -> bool:
-    return result.verdict == "pass" or "pass" in result.outcomes.values()
-
-
 def _needs_a_pass(report: Report, results: list[Result]) -> bool:
     """Whether this run is wide enough to say that the subject does nothing right."""
-    if _is_one_of_several_shards(report) or any(result.suite_error for result in results):
+    if report.is_one_of_several_shards or any(result.suite_error for result in results):
         return False
     if report.rerun:  # a clean refusal is one way to mend a fault
         return False
@@ -114,14 +158,13 @@ def _needs_a_pass(report: Report, results: list[Result]) -> bool:
     return not any(result.fails or result.verdict == "known" for result in results)
 
 
-def _is_one_of_several_shards(report: Report) -> bool:
-    return report.shard is not None and report.shard.count > 1
-
-
 def idle_families(report: Report, baseline: Baseline | None) -> Iterator[str]:
-    if _is_one_of_several_shards(report) or not report.all_ops:  # it has only some of each family
+    if report.is_one_of_several_shards or not report.all_ops:  # it has only some of each family
         return
-    empty_before = {job for job, law in baseline.jobs.items() if not law.ops} if baseline else set()
+    laws = baseline.jobs.items() if baseline else ()
+    empty_before = {
+        job for job, law in laws if all(r.standing in UNJUDGED for r in law.ops.values())
+    }
     families = grouped(report.results, lambda r: (r.subject, r.device, family(r.law)))
     for (subject, lane, name), results in families.items():
         idle = all(r.verdict == "not_exercised" and not r.suite_error for r in results)

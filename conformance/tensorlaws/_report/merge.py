@@ -8,7 +8,7 @@ from pathlib import Path
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.result import Result
 from tensorlaws._report.files import read_report
-from tensorlaws._report.model import Job, Report, first_few, grouped, job_of
+from tensorlaws._report.model import Accepted, Job, Report, first_few, grouped, job_of
 
 Parts = list[tuple[Path, Report]]
 
@@ -18,6 +18,10 @@ def merge(paths: Sequence[Path]) -> Report:
     _demand_alike(parts)
     results = _of_runs(parts) if parts[0][1].shard is None else _of_shards(parts)
     reports = [report for _, report in parts]
+    accepted: dict[str, dict[str, Accepted]] = {}
+    for report in reports:
+        for subject, lanes in report.accepted.items():
+            accepted.setdefault(subject, {}).update(lanes)
     return replace(
         reports[0],
         results=results,
@@ -26,6 +30,10 @@ def merge(paths: Sequence[Path]) -> Report:
         laws=[glob for glob in reports[0].laws if all(glob in other.laws for other in reports)],
         ops=list(dict.fromkeys(glob for report in reports for glob in report.ops)),
         rerun=any(report.rerun for report in reports),
+        partial=next((report.partial for report in reports if report.partial), None),
+        accepted=accepted,
+        required={name: each for report in reports for name, each in report.required.items()},
+        unreached={name: each for report in reports for name, each in report.unreached.items()},
         libraries={name: each for report in reports for name, each in report.libraries.items()},
     )
 
@@ -41,6 +49,7 @@ def _traits(report: Report) -> dict[str, object]:
         "seed": report.seed,
         "profile": report.profile,
         **{f"version of {name}": version for name, version in versions.items()},
+        "source of tensorlaws": report.suite,
         "number of shards": report.shard.count if report.shard else "none",
         "choice of targets, lanes and laws": report.shard and report.shard.plan,
         "choice of ops": report.shard and (report.ops, report.rerun),

@@ -1,10 +1,16 @@
 """A run's results, and ways to look at them."""
 
+import difflib
+import fnmatch
+import functools
+import hashlib
 import platform
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 from typing import TypeVar
 
 from tensorlaws._core.lane import LANES
@@ -13,6 +19,8 @@ from tensorlaws._core.trial import op_matches
 
 Key = TypeVar("Key", bound=Hashable)
 Job = tuple[str, str, str]  # subject, lane, law
+# For each form of tensor, such as "(4, 6) transposed", the dtypes in which a subject takes it.
+Accepted = dict[str, str]
 
 
 def installed_versions() -> dict[str, str]:
@@ -23,6 +31,14 @@ def installed_versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:  # run from a checkout
             versions[name] = "not installed"
     return versions
+
+
+@functools.cache
+def suite_digest() -> str:
+    """Of this package's source, which decides the cases. Installs from git share a version."""
+    package = Path(__file__).parents[1]
+    texts = sorted(path.read_text(encoding="utf-8") for path in package.rglob("*.py"))
+    return hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)
@@ -47,15 +63,30 @@ class Report:
     laws: list[str] = field(default_factory=list)  # the globs that chose them
     ops: list[str] = field(default_factory=list)  # the globs of --op
     rerun: bool = False  # of only what failed in another report
+    partial: str | None = None  # what stopped it before its end: "-x", or a signal's name
+    suite: str | None = field(default_factory=suite_digest)
+    accepted: dict[str, dict[str, Accepted]] = field(default_factory=dict)  # by subject and lane
+    required: dict[str, list[str]] = field(default_factory=dict)  # torch's ops in its ``requires``
+    # For each subject of a search, the code that no case reached, as in "lib.py: 12-14, 30".
+    unreached: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def is_search(self) -> bool:
+        """Whether ``explore`` made it, so that no other run has the same cases."""
+        return self.profile == "explore"
 
     @property
     def all_ops(self) -> bool:
         """Whether each law that ran was given all of its ops."""
-        return not (self.ops or self.rerun)
+        return not (self.ops or self.rerun or self.is_search or self.partial)
+
+    @property
+    def is_one_of_several_shards(self) -> bool:
+        return self.shard is not None and self.shard.count > 1
 
     def unmatched_ops(self) -> list[str]:
         """Only the laws know their ops, so a mistyped --op shows once all of them have run."""
-        if (self.shard and self.shard.count > 1) or self.suite_errors():
+        if self.is_one_of_several_shards or self.partial or self.suite_errors():
             return []
         ops = {result.op for result in self.results}
         return [glob for glob in self.ops if not any(op_matches(op, [glob]) for op in ops)]
@@ -70,6 +101,7 @@ class Report:
         choices += [f"shard {self.shard}"] if self.shard else []
         choices += [f"only the ops {' '.join(self.ops)}"] if self.ops else []
         choices += ["only what failed before"] if self.rerun else []
+        choices += [f"stopped early by {self.partial}"] if self.partial else []
         return [list_versions(versions), f"{', '.join(choices)}; lanes not run: {absent}"]
 
     def suite_errors(self) -> list[list[Result]]:
@@ -112,6 +144,25 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key
 def job_of(result: Result) -> Job:
     """The unit of a run: all of its results are in one shard."""
     return result.subject, result.device, result.law
+
+
+def asks_for(globs: Iterable[str], law: str) -> bool:
+    """Whether a run with these globs has the law, for a subject that it applies to."""
+    return any(fnmatch.fnmatch(law, glob) for glob in globs)
+
+
+def has_a_pass(result: Result) -> bool:
+    return result.verdict == "pass" or "pass" in result.outcomes.values()
+
+
+def no_such_op(name: str, names: Iterable[str] = ()) -> str:
+    """Words for a name that is no op's. ``names`` are those that it may be a misspelling of."""
+    short = re.sub(r"^(torch\.)?(ops\.)?(aten(\.|::)|nn\.functional\.|Tensor\.|F\.)?", "", name)
+    short = short.partition(".")[0] if "aten" in name else short  # without its overload
+    guesses = difflib.get_close_matches(short, list(names), n=1) or [short]
+    if guesses == [name]:
+        return f"{name!r} matches no op: ops are named as in the report, such as linear or copy_"
+    return f"{name!r} matches no op: did you mean {guesses[0]!r}? Ops are named as in the report"
 
 
 def label(result: Result) -> str:

@@ -32,8 +32,8 @@ def portable(results: Iterable[Result], adapters: Iterable[str]) -> list[Result]
         path, _, line = shorten(blame).rpartition(":")
         return f"{_relative(path)}:{line}"
 
-    return [
-        replace(
+    def shorten_all(result: Result) -> Result:
+        return replace(
             result,
             message=shorten(result.message),
             script=shorten(result.script),
@@ -41,9 +41,11 @@ def portable(results: Iterable[Result], adapters: Iterable[str]) -> list[Result]
             causes={shorten(cause): cases for cause, cases in result.causes.items()},
             blame=result.blame and shorten_blame(result.blame),
             suite_error=shorten(result.suite_error),
+            advice=shorten(result.advice),
+            also=list(map(shorten_all, result.also)),
         )
-        for result in results
-    ]
+
+    return list(map(shorten_all, results))
 
 
 def _relative(path: str) -> str:

@@ -1,7 +1,8 @@
-"""The folder of scripts: one file for each cause, and none from an earlier run.
+"""The folder of scripts: one file for each cause.
 
-A script's last line has a checksum of its name and its text. A file without the right checksum is
-the user's, be it an edited script or a copy, and is never replaced or removed.
+Each script's checksum is kept in a hidden folder beside it, so that the script can be posted as it
+is. A file without the right checksum is the user's, be it an edited script or a copy, and is never
+replaced or removed.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,10 +21,11 @@ from tensorlaws._report.causes import by_cause, cause_key
 from tensorlaws._report.text import printable
 
 FOLDER = Path("tensorlaws-repro")
+_CHECKSUMS = FOLDER / ".checksums"  # for each script: that of its cause, and that of its text
 
 _LONGEST_PART = 48  # characters of a name's part; a file's name may have 255
-_LAST_LINE = "# {}-{}: the next run removes this file, unless you edit or rename it.\n"
-_SIGNED = re.compile(r"(?P<text>.*\n)# (?P<cause>\w{6})-\w{6}: the next run [^\n]*\n", re.DOTALL)
+# Earlier releases kept the two checksums in a script's last line, which their reports hold too.
+_SIGNED = re.compile(r"(?P<text>.*\n)# (\w{6})-(\w{6}): the next run [^\n]*\n", re.DOTALL)
 # pytest, and each process of xdist, imports this while it collects, before any test runs.
 _IMPORTED_AT = time.time()
 
@@ -35,39 +37,41 @@ def attach(results: list[Result], first: Iterable[Result] = ()) -> list[Result]:
     """
     scripts: dict[tuple[str, str], tuple[str, str]] = {}
     taken: set[str] = set()
-    for cause in (*by_cause(first), *by_cause(result for result in results if result.script)):
+    for cause in (*by_cause(first), *by_cause(_scripted(results))):
         head = cause.scripted
         if head is not None and cause_key(head) not in scripts:
             path = next(p for p in _paths_for(head) if p.name.lower() not in taken and _is_free(p))
             taken.add(path.name.lower())
-            text = printable(unsigned(str(head.script)))
-            scripts[cause_key(head)] = path.as_posix(), _signed(text, path, _cause_id(head))
-    return [_with_script(result, scripts.get(cause_key(result))) for result in results]
+            scripts[cause_key(head)] = path.as_posix(), printable(unsigned(str(head.script)))
+    return [_with_script(result, lambda r: scripts.get(cause_key(r))) for result in results]
 
 
-def write(results: list[Result]) -> None:
-    """Write the scripts that ``attach`` named, and remove those of earlier runs."""
-    written = _write(results)
-    for path, _ in _own_scripts():
+def write(results: list[Result], all_ops: bool = True) -> None:
+    """Write the scripts that ``attach`` named, and remove the older ones that they outdate."""
+    written = _write(_scripted(results))
+    for path in _outdated(results, all_ops):
         if path not in written:
-            path.unlink(missing_ok=True)
+            _remove(path)
+    with contextlib.suppress(OSError):  # it is absent, or still has checksums
+        _CHECKSUMS.rmdir()
 
 
 def write_for_test(results: list[Result], first: Iterable[Result] = ()) -> list[Result]:
     """As ``attach`` and ``write``, for one of the tests of a pytest run.
 
-    The scripts of the run's other tests stay, and a cause that has one already gets no second.
+    A cause that another of the run's tests has written a script for gets no second.
     """
     of_this_run = {}
-    for path, text in _own_scripts():
+    outdated = _outdated(results, all_ops=True)
+    for path, cause_id in _own_scripts().items():
         with contextlib.suppress(FileNotFoundError):  # another process of xdist removed it
-            if path.stat().st_mtime < _IMPORTED_AT:
-                path.unlink()
-            elif parts := _SIGNED.fullmatch(text):
-                of_this_run[parts["cause"]] = path.as_posix(), text
+            if path.stat().st_mtime >= _IMPORTED_AT:
+                of_this_run[cause_id] = path.as_posix(), path.read_text(encoding="utf-8")
+            elif path in outdated:
+                _remove(path)
     results = attach(results, first)
-    _write([result for result in results if _cause_id(result) not in of_this_run])
-    return [_with_script(result, of_this_run.get(_cause_id(result))) for result in results]
+    _write([result for result in _scripted(results) if _cause_id(result) not in of_this_run])
+    return [_with_script(result, lambda r: of_this_run.get(_cause_id(r))) for result in results]
 
 
 def unsigned(script: str) -> str:
@@ -75,24 +79,56 @@ def unsigned(script: str) -> str:
     return parts["text"] if parts else script.rstrip("\n") + "\n"
 
 
-def _with_script(result: Result, found: tuple[str, str] | None) -> Result:
+def _outdated(results: list[Result], all_ops: bool) -> list[Path]:
+    """The scripts of the laws that were judged whole, and of the ops that no longer fail."""
+    unfinished = {_stem(replace(result, op=None)) for result in results if result.suite_error}
+    whole = {_stem(replace(result, op=None)) for result in results if all_ops} - unfinished
+    mended = {_stem(r) for r in results if r.outcomes and not (r.fails or r.script)}
+
+    def is_outdated(path: Path) -> bool:
+        parts = re.sub(r"-\d+$", "", path.stem).split("-")
+        return "-".join(parts) in mended or "-".join([*parts[:2], parts[-1]]) in whole
+
+    return list(filter(is_outdated, _own_scripts()))
+
+
+def _scripted(results: list[Result]) -> list[Result]:
+    """One result for each example that has a script."""
+    examples = (each for result in results for each in (result, *result.also))
+    return [replace(each, also=[]) for each in examples if each.script]
+
+
+def _with_script(result: Result, find: Callable[[Result], tuple[str, str] | None]) -> Result:
+    if result.also:
+        result = replace(result, also=[_with_script(other, find) for other in result.also])
+    found = find(result)
     return replace(result, repro=found[0], script=found[1]) if found else result
 
 
 def _write(results: list[Result]) -> set[Path]:
-    scripts = {Path(r.repro): r.script for r in results if r.repro and r.script}
-    for path, text in scripts.items():
-        FOLDER.mkdir(exist_ok=True)
-        outputs.write(path, text)
-    return set(scripts)
+    scripted = {Path(r.repro): r for r in results if r.repro and r.script}
+    for path, result in scripted.items():
+        _CHECKSUMS.mkdir(parents=True, exist_ok=True)
+        checksums = f"{_cause_id(result)} {_checksum(path.name, str(result.script))}\n"
+        outputs.write(_CHECKSUMS / path.stem, checksums)
+        outputs.write(path, str(result.script))
+    return set(scripted)
+
+
+def _remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    (_CHECKSUMS / path.stem).unlink(missing_ok=True)
+
+
+def _stem(result: Result) -> str:
+    parts = (result.subject, result.law, result.op, result.device)
+    return "-".join(_safe(part) for part in parts if part is not None)
 
 
 def _paths_for(result: Result) -> Iterator[Path]:
-    parts = (result.subject, result.law, result.op, result.device)
-    stem = "-".join(_safe(part) for part in parts if part is not None)
-    yield FOLDER / f"{stem}.py"
+    yield FOLDER / f"{_stem(result)}.py"
     for number in itertools.count(2):
-        yield FOLDER / f"{stem}-{number}.py"
+        yield FOLDER / f"{_stem(result)}-{number}.py"
 
 
 def _safe(part: str) -> str:
@@ -109,29 +145,26 @@ def _cause_id(result: Result) -> str:
     return _checksum(*cause_key(result))
 
 
-def _signed(text: str, path: Path, cause_id: str) -> str:
-    return text + _LAST_LINE.format(cause_id, _checksum(path.name, text))
-
-
-def _own_text(path: Path) -> str | None:
-    """The file's text, if tensorlaws wrote it as it is."""
+def _cause_id_if_own(path: Path) -> str | None:
+    """None unless tensorlaws wrote the file as it is."""
     try:
         if path.is_symlink() or not path.is_file():
             return None
         text = path.read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError):
+        if signed := _SIGNED.fullmatch(text):
+            text, cause_id, checksum = signed.groups()
+        else:
+            cause_id, checksum = (_CHECKSUMS / path.stem).read_text(encoding="utf-8").split()
+    except (OSError, ValueError):  # it has no checksum, or is no text
         return None
-    if parts := _SIGNED.fullmatch(text):
-        return text if text == _signed(parts["text"], path, parts["cause"]) else None
-    # Release 0.1.0 wrote no checksum. Its scripts begin with their law, which is in their name.
-    old = re.match(r"# .*  (\S+)\n(#.*\n)*from tensorlaws\._run\.repro import replay\n", text)
-    is_old = old and re.fullmatch(rf".*-{re.escape(old[1])}-(.*-)?(cpu|meta|sim|cuda)", path.stem)
-    return text if is_old else None
+    return cause_id if checksum == _checksum(path.name, text) else None
 
 
-def _own_scripts() -> list[tuple[Path, str]]:
-    return [(path, text) for path in sorted(FOLDER.glob("*.py")) if (text := _own_text(path))]
+def _own_scripts() -> dict[Path, str]:
+    return {
+        path: found for path in sorted(FOLDER.glob("*.py")) if (found := _cause_id_if_own(path))
+    }
 
 
 def _is_free(path: Path) -> bool:
-    return not os.path.lexists(path) or _own_text(path) is not None
+    return not os.path.lexists(path) or _cause_id_if_own(path) is not None

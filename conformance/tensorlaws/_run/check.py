@@ -1,52 +1,116 @@
-"""A run of ``tensorlaws check``, from what was asked for to its report."""
+"""A run of ``tensorlaws check``, from what was asked for to its exit status."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tensorlaws import _targets
 from tensorlaws._core.result import Result
-from tensorlaws._report import console, paths
+from tensorlaws._report import console, paths, text
+from tensorlaws._report.baseline import Baseline
+from tensorlaws._report.causes import cause_key
+from tensorlaws._report.changes import differences
 from tensorlaws._report.model import Report, Shard, tally
-from tensorlaws._run import rerun
+from tensorlaws._report.publish import Publisher
+from tensorlaws._run import rerun, signals
 from tensorlaws._run.jobs import Job
-from tensorlaws._run.plan import plan
-from tensorlaws._run.session import run_jobs
+from tensorlaws._run.plan import most_telling_first, plan
+from tensorlaws._run.session import Progress, run_jobs
 
 
-def check(
-    targets: Sequence[str],
-    asked: Report,
-    failures: Report | None,
-    shard: tuple[int, int] | None,
-    timeout: float | None,
-    workers: int,
-    scripts: bool,
-) -> Report:
-    """Fill in ``asked``, a report that has the run's settings and no results yet."""
-    whole = plan(targets, asked.lanes, asked.laws, asked.profile, asked.seed, timeout, asked.ops)
-    if failures:
-        whole = replace(whole, jobs=rerun.narrow(whole.jobs, failures))
-    jobs = whole.shard(*shard) if shard else whole.jobs
-    results = _run([replace(job, scripts=scripts) for job in jobs], workers)
-    report = replace(
-        asked,
-        results=paths.portable(results, _targets.files_of(job.target for job in jobs)),
-        shard=Shard(*shard, whole.digest()) if shard else None,
-        libraries=whole.libraries,
-    )
-    if failures and not shard and (names := rerun.left_out(failures, report)):
+@dataclass(frozen=True)
+class Options:
+    targets: Sequence[str]
+    failures: Report | None  # run only these again
+    shard: tuple[int, int] | None
+    timeout: float | None
+    workers: int
+    stops_at_fault: bool
+
+
+def check(report: Report, options: Options, publisher: Publisher) -> int:
+    """``report`` has the run's settings, and no results yet."""
+    found: dict[Job, list[Result]] = {}
+    stopped = None
+    try:
+        report, jobs = _planned(report, options, publisher)
+        found = {job: [] for job in jobs}
+        if not _run(found, report, options, publisher.baseline):
+            report = replace(report, partial="-x")
+        signals.let_finish()
+    except signals.Stopped as signal:
+        stopped = signal
+        report = replace(report, partial=signal.name)
+    results = [result for own in found.values() for result in own]
+    adapters = _targets.files_of(job.target for job in found)
+    report = replace(report, results=paths.portable(results, adapters))
+    is_whole = not (options.shard or report.partial)
+    if options.failures and is_whole and (names := rerun.left_out(options.failures, report)):
         console.say(f"tensorlaws: failed before, and now waived or not asked for: {names}")
-    return report
+    status = publisher.publish(report, options.failures)
+    return stopped.exit_status if stopped else status
 
 
-def _run(jobs: Sequence[Job], workers: int) -> list[Result]:
-    with console.progress(len(jobs)) as advance:
+def _planned(report: Report, options: Options, publisher: Publisher) -> tuple[Report, list[Job]]:
+    settings = report.lanes, report.laws, report.profile, report.seed, options.timeout, report.ops
+    whole = plan(options.targets, *settings)
+    if options.failures:
+        whole = replace(whole, jobs=rerun.narrow(whole.jobs, options.failures))
+    publisher.expect([(job.subject, job.lane, job.law) for job in whole.jobs])
+    jobs = whole.shard(*options.shard) if options.shard else whole.jobs
+    report = replace(
+        report,
+        shard=Shard(*options.shard, whole.digest()) if options.shard else None,
+        libraries=whole.libraries,
+        accepted=whole.accepted,
+        required=whole.required,
+    )
+    return report, [replace(job, scripts=publisher.writes_scripts) for job in jobs]
 
-        def tell(job: Job, results: list[Result]) -> None:
-            counts = ", ".join(f"{count} {verdict}" for verdict, count in tally(results).items())
-            broken = any(result.suite_error for result in results)
-            words = "an error in tensorlaws" if broken else counts or "no such op"
-            failed = broken or any(result.fails for result in results)
-            advance(f"{job.subject}  {job.law}  {job.lane}: {words}", failed)
 
-        return run_jobs(jobs, workers, tell)
+def _run(
+    found: dict[Job, list[Result]], report: Report, options: Options, baseline: Baseline | None
+) -> bool:
+    """Fill in each job's results as they come. False if ``-x`` has cut the run short."""
+    shown: set[tuple[str, str]] = set()
+    unfinished = len(found)
+    news = run_jobs(most_telling_first(list(found)), options.workers)
+    with console.progress(len(found)) as advance, contextlib.closing(news):
+        for progress in news:
+            job, results, is_finished = progress
+            found[job] = results
+            failing = list(_failing(progress, found, report, baseline))
+            if is_finished:
+                unfinished -= 1
+                advance(_line_for(job, results), any(result.suite_error for result in results))
+            for result in failing:
+                if result.fails and cause_key(result) not in shown:
+                    shown.add(cause_key(result))
+                    [result] = paths.portable([result], _targets.files_of([job.target]))
+                    console.say(text.describe_failures([result]))
+            if failing and options.stops_at_fault and unfinished:
+                return False
+    return True
+
+
+def _failing(
+    progress: Progress, found: dict[Job, list[Result]], report: Report, baseline: Baseline | None
+) -> Iterator[Result]:
+    """Those of a job's latest results that fail the run."""
+    job, results, is_finished = progress
+    if baseline is None:
+        yield from (r for r in (results if is_finished else results[-1:]) if r.fails)
+    elif is_finished:  # whether a cause is old shows in all that it has made fail
+        others = [r for other, own in found.items() if other != job for r in own if r.causes]
+        faults = differences(replace(report, results=others + results, partial="-x"), baseline).new
+        keys = {result.key for result in results}
+        yield from (result for result in faults if result.key in keys)
+        changes = differences(replace(report, results=results, laws=[]), baseline).changes
+        yield from (change.results[0] for change in changes if change.kind == "LOST")
+
+
+def _line_for(job: Job, results: list[Result]) -> str:
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in tally(results).items())
+    is_broken = any(result.suite_error for result in results)
+    words = "an error in tensorlaws" if is_broken else counts or "no such op"
+    return f"{job.subject}  {job.law}  {job.lane}: {words}"

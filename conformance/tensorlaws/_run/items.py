@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 
@@ -12,18 +12,24 @@ from tensorlaws._core.law import family
 from tensorlaws._core.result import Result
 from tensorlaws._core.subject import Subject
 from tensorlaws._report import paths, scripts, text
-from tensorlaws._report.baseline import Baseline
+from tensorlaws._report.baseline import Baseline, LawRecord
 from tensorlaws._report.causes import by_cause
 from tensorlaws._report.changes import Differences, differences
-from tensorlaws._report.judgement import has_a_pass, idle_families, judge
-from tensorlaws._report.model import Report, first_few, label
-from tensorlaws._run.jobs import Job
+from tensorlaws._report.judgement import idle_families, judge, untried_requirements
+from tensorlaws._report.model import Report, asks_for, first_few, has_a_pass, label
+from tensorlaws._run.jobs import Description, Job
 from tensorlaws._run.supervisor import supervisor
 
 
 @functools.cache
 def _results(job: Job) -> list[Result]:
     return paths.portable(supervisor.run(job), _targets.files_of([job.target]))
+
+
+@functools.cache
+def _description(target: str, lane: str) -> Description:
+    [description] = supervisor.describe(target, lane)
+    return description
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Item:
         if getattr(subject, "name", None) != self.jobs[0].subject:
             raise UsageError(f"this law was made for the subject {self.jobs[0].subject}")
         try:
+            _description(self.jobs[0].target, self.jobs[0].lane)  # which checks its options
             self.judge()
         except UsageError as error:
             pytest.fail(str(error), pytrace=False)
@@ -49,7 +56,10 @@ class Item:
 
     def report(self, results: list[Result], globs: list[str]) -> Report:
         job = self.jobs[0]
-        return Report(results, job.seed, job.profile, [job.lane], laws=globs)
+        subject = _description(job.target, job.lane)
+        report = Report(results, job.seed, job.profile, [job.lane], laws=globs)
+        accepted = {subject["name"]: {job.lane: subject["accepted"]}}
+        return replace(report, accepted=accepted, required={subject["name"]: subject["required"]})
 
 
 class LawItem(Item):
@@ -62,7 +72,8 @@ class LawItem(Item):
         except OSError as error:
             warnings.warn(f"no scripts in {scripts.FOLDER}: {error.strerror}", stacklevel=3)
         found = self._compare(results)
-        for note in found.notes:
+        untried = [text.describe_change(each) for each in found.changes if each.kind == "FOUND"]
+        for note in (*untried, *found.notes):
             warnings.warn(note, stacklevel=3)
         problems = [
             *(text.describe_cause(cause, found.worse) for cause in by_cause(found.new)),
@@ -85,20 +96,42 @@ class LawItem(Item):
 
 
 class FamilyItem(Item):
-    """Fails if the family has no case, or the subject passes none: skips would read as a pass."""
+    """Fails on what no law's own test can see, since a skip or an absent test reads as a pass.
+
+    That is a family without a case, a subject without a pass, a law of the baseline that no longer
+    applies, and a required op that is never tried.
+    """
 
     def judge(self) -> None:
         __tracebackhide__ = True
         own = [job for job in self.jobs if f"{family(job.law)}.*" == self.id]
+        if problems := [*self._gaps(own), *self._lost_laws(), *self._untried_requirements(own)]:
+            pytest.fail(text.printable("\n".join(dict.fromkeys(problems))), pytrace=False)
+
+    def _gaps(self, own: list[Job]) -> list[str]:
         # Under xdist this process may not have run the jobs, so each search ends at a pass.
         if _any_pass(own):
-            return
+            return []
         if _any_pass(self.jobs):
-            gaps = list(idle_families(self._report_on(own), self.baseline))
-        else:
-            gaps = judge(self._report_on(self.jobs), self.baseline).gaps
-        if gaps:
-            pytest.fail(text.printable("\n".join(gaps)), pytrace=False)
+            return list(idle_families(self._report_on(own), self.baseline))
+        return judge(self._report_on(self.jobs), self.baseline).gaps
+
+    def _lost_laws(self) -> list[str]:
+        vanished = _vanished(self.jobs, self.globs, self.baseline)
+        own = {job: law for job, law in vanished.items() if f"{family(job[2])}.*" == self.id}
+        if self.baseline is None or not own:
+            return []
+        found = differences(self._report_on(self.jobs[:1]), replace(self.baseline, jobs=own))
+        return [text.describe_change(change) for change in found.changes if change.kind == "LOST"]
+
+    def _untried_requirements(self, own: list[Job]) -> list[str]:
+        if self.id != "dispatch.*":  # one test is enough, and these laws have most ops
+            return []
+        jobs = list(dict.fromkeys(own + self.jobs))
+        for count in range(len(jobs) + 1):
+            if not (gaps := list(untried_requirements(self._report_on(jobs[:count])))):
+                break
+        return gaps
 
     def _report_on(self, jobs: list[Job]) -> Report:
         return self.report([result for job in jobs for result in _results(job)], self.globs)
@@ -108,9 +141,21 @@ def _any_pass(jobs: list[Job]) -> bool:
     return any(has_a_pass(result) for job in jobs for result in _results(job))
 
 
+def _vanished(
+    jobs: list[Job], globs: list[str], baseline: Baseline | None
+) -> dict[tuple[str, str, str], LawRecord]:
+    """The baseline's laws for this subject and lane that are asked for, and have no job."""
+    if baseline is None or not jobs:
+        return {}
+    place, laws = (jobs[0].subject, jobs[0].lane), {job.law for job in jobs}
+    absent = {job: law for job, law in baseline.jobs.items() if job[2] not in laws}
+    return {job: law for job, law in absent.items() if job[:2] == place and asks_for(globs, job[2])}
+
+
 def items_for(jobs: list[Job], globs: list[str], baseline: Baseline | None) -> list[Item]:
     """One item for each law of a subject on a lane, and one for each family."""
-    families = dict.fromkeys(f"{family(job.law)}.*" for job in jobs)
+    laws = [job.law for job in jobs] + [law for *_, law in _vanished(jobs, globs, baseline)]
+    families = dict.fromkeys(f"{family(law)}.*" for law in laws)
     return [
         *(LawItem(job.law, jobs, globs, baseline) for job in jobs),
         *(FamilyItem(name, jobs, globs, baseline) for name in families),

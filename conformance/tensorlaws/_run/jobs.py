@@ -3,15 +3,18 @@
 import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from tensorlaws import _targets
 from tensorlaws._core.lane import open_lane
 from tensorlaws._core.result import Result
 from tensorlaws._core.runner import UnusableProcess
 from tensorlaws._core.trial import Failure, Trial
+from tensorlaws._report.model import Accepted
 from tensorlaws._run import known, process
+from tensorlaws._run.accepted import accepted_by
 from tensorlaws._run.libraries import libraries_of
+from tensorlaws._run.op_names import check_op_names, required_torch_ops
 from tensorlaws._run.ranks import run_on_ranks
 from tensorlaws._run.results import results_of
 from tensorlaws._run.trials import Settings, open_trial
@@ -39,22 +42,40 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Spoilt:
+class RestartWorker:
     """The worker must be replaced, because of this step."""
 
     step: str | None
     failure: Failure
 
 
-def describe(target: str, lane: str) -> Iterator[dict[str, Any]]:
-    """The name, own target, libraries and applicable laws of each of the target's subjects."""
-    open_lane(lane)
+class Description(TypedDict):
+    """What a worker tells of one subject on one lane."""
+
+    name: str
+    target: str  # loads it alone
+    laws: list[str]  # the IDs of those that apply
+    libraries: dict[str, str]
+    accepted: Accepted
+    required: list[str]  # the ops of torch's in its ``requires``
+
+
+def describe(target: str, lane: str) -> Iterator[Description]:
+    """Each of the target's subjects. A mistake in its options is wrong usage."""
+    device = open_lane(lane).device
     for own_target, subject in _targets.load(target).items():
         every_law = _targets.laws_of(target)
         known.check_known(subject, every_law)
+        check_op_names(subject, own_target, lane)
         laws = [name for name, law in every_law.items() if law.applies(subject, lane)]
-        libraries = libraries_of(subject)
-        yield {"name": subject.name, "target": own_target, "laws": laws, "libraries": libraries}
+        yield Description(
+            name=subject.name,
+            target=own_target,
+            laws=laws,
+            libraries=libraries_of(subject),
+            accepted=accepted_by(subject, device),
+            required=required_torch_ops(subject),
+        )
 
 
 _trials: dict[Settings, Trial[Any]] = {}  # only the last, whose cache its next law can use
@@ -84,9 +105,9 @@ def run(job: Job, done: list[Result], fatal: dict[str, Failure]) -> Iterator[Any
     results = list(done)
     try:
         for result in results_of(law, trial, done, job.scripts):
-            results.append(result)
-            yield result
-    except UnusableProcess as spoilt:
-        yield Spoilt(current, spoilt.failure)
+            results.append(known.admit(trial.adapter, result))
+            yield results[-1]
+    except UnusableProcess as unusable:
+        yield RestartWorker(current, unusable.failure)
     else:
-        yield known.admit_known(trial.adapter, law.id, job.lane, results, whole=not job.ops)
+        yield known.fail_needless_entries(trial.adapter, law.id, job.lane, results, not job.ops)

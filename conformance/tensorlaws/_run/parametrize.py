@@ -34,7 +34,7 @@ def parametrize_with_laws(
 
     Cases run in a worker process, which imports the test's module to find the subjects,
     and any laws of its own.
-    With a ``baseline`` from ``--save-baseline``, only new faults and lost support fail a test.
+    With a ``baseline`` from ``--save-baseline``, only what has got worse fails a test.
     """
     chosen = [subjects] if isinstance(subjects, Subject) else list(subjects)
     lanes = [devices] if isinstance(devices, str) else list(devices)
@@ -51,18 +51,18 @@ def parametrize_with_laws(
     # pytest and the pool are imported here, so that `import tensorlaws` stays quick.
     import pytest
 
-    from tensorlaws._report.baseline import Baseline
+    from tensorlaws._report import baseline_file
     from tensorlaws._run import items, process
     from tensorlaws._run.jobs import Job
     from tensorlaws._run.known import check_known
 
     # A worker only looks for subjects, perhaps for the run that is to write the baseline.
-    is_worker = process.door is not None
-    earlier = None if baseline is None or is_worker else Baseline.read(Path(baseline))
+    is_worker = process.own_template is not None
+    earlier = None if baseline is None or is_worker else baseline_file.read(Path(baseline))
 
     def parameters() -> list[Any]:
         every_law = laws_for(caller)
-        found = []
+        found, every_job = [], []
         for lane, subject in itertools.product(lanes, chosen):
             check_lane(lane)
             check_known(subject, every_law)
@@ -72,10 +72,13 @@ def parametrize_with_laws(
                 for law_id in matching(globs, every_law)
                 if every_law[law_id].applies(subject, lane)
             ]
+            every_job += [(subject.name, lane, job.law) for job in jobs]
             found += [
                 pytest.param(subject, item, id=f"{subject.name}-{lane}-{item.id}")
                 for item in items.items_for(jobs, globs, earlier)
             ]
+        if earlier is not None and every_job:
+            earlier.check_fits(every_job)
         return found
 
     if not parameters():

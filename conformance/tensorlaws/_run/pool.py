@@ -21,7 +21,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
-from multiprocessing.connection import Client, arbitrary_address, wait  # type: ignore[attr-defined]
+from multiprocessing.connection import Client, wait
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,10 @@ from tensorlaws._run import process
 
 IDLE_SECONDS = 600  # for imports, and for whatever a worker does between its steps
 _POLL_SECONDS = 0.2
+# If this process itself did not run for longer, the machine stood still, and so did the worker.
+_LONGEST_TICK = 2
+# A socket's path may have about 100 bytes, and workers and their libraries add up to 60.
+_LONGEST_SCRATCH = 40
 _MAX_TEMPLATES = 3  # kept at one time, as each holds a few hundred MiB
 _ALWAYS_LOADED = {"torch", "tensorlaws", "numpy", "pytest", *sys.stdlib_module_names}
 
@@ -50,6 +54,8 @@ class Died(Exception):
         self.step = step  # what it had announced
         self.output = output  # the end of what it printed
         self.hung = reason.startswith("did not end")
+        # A busy machine, or one that is short of memory, does this to any process.
+        self.may_be_chance = self.hung or reason.endswith(("(SIGKILL)", "(SIGTERM)"))
 
     @property
     def frames(self) -> list[Frame]:
@@ -66,10 +72,11 @@ class SuiteError(Exception):
 class _Template:
     def __init__(self, libraries: Sequence[str], folder: str) -> None:
         # Workers end by being killed, so they cannot remove their own files.
-        self.scratch = tempfile.TemporaryDirectory(prefix="tl", ignore_cleanup_errors=True)
-        family = "AF_PIPE" if sys.platform == "win32" else "AF_UNIX"
-        self.door = process.Door(arbitrary_address(family), secrets.token_hex(), self.scratch.name)
-        log = Path(self.scratch.name, "template.log")
+        scratch = _make_scratch()
+        pipe = rf"\\.\pipe\tensorlaws-{secrets.token_hex(8)}"
+        socket = pipe if sys.platform == "win32" else os.path.join(scratch, "socket")
+        self.address = process.TemplateAddress(socket, secrets.token_hex(), scratch)
+        log = Path(scratch, "template.log")
         with log.open("wb") as errors:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, json.dumps([str(entry) for entry in sys.path])],
@@ -81,7 +88,8 @@ class _Template:
             )
         assert self.process.stdin is not None and self.process.stdout is not None
         try:
-            self.process.stdin.write(json.dumps([self.door, libraries, folder]).encode() + b"\n")
+            request = json.dumps([self.address, libraries, folder])
+            self.process.stdin.write(request.encode() + b"\n")
             self.process.stdin.flush()
             self.is_ready = bool(self.process.stdout.readline())
         except BaseException:
@@ -95,16 +103,33 @@ class _Template:
                 os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
         self.process.communicate()
-        self.scratch.cleanup()
+        process.remove_scratch(self.address.scratch)
+
+
+def _make_scratch() -> str:
+    """A new folder under TMPDIR. If its path is too long for sockets, a short link to it."""
+    folder = tempfile.mkdtemp(prefix="tl")
+    if sys.platform == "win32" or len(os.fsencode(folder)) <= _LONGEST_SCRATCH:
+        return folder
+    for short in ("/tmp", "/var/tmp", "/dev/shm"):
+        if os.access(short, os.W_OK | os.X_OK):
+            link = os.path.join(short, f"tl{secrets.token_hex(8)}")
+            os.symlink(folder, link)
+            return link
+    os.rmdir(folder)
+    raise UsageError(f"TMPDIR may have {_LONGEST_SCRATCH - 11} bytes, as /tmp cannot be written")
 
 
 _templates: dict[tuple[Any, ...], _Template] = {}  # the least recently used comes first
+_in_use: list[process.TemplateAddress] = []  # one entry for each worker
 _lock = threading.Lock()
 
 
-def _door_for(target: str) -> process.Door:
-    if process.door is not None:  # this is a worker itself, which starts ranks or tries a script
-        return process.door
+def _template_for(target: str) -> process.TemplateAddress:
+    if (
+        process.own_template is not None
+    ):  # this is a worker itself, which starts ranks or tries a script
+        return process.own_template
     libraries, folder = _libraries_of(_targets.split(target)[0])
     key = (*libraries, folder) if libraries else ()
     with _lock:
@@ -121,13 +146,10 @@ def _door_for(target: str) -> process.Door:
                 template.stop()
                 raise SuiteError(f"a worker could not be started:\n{template.output}")
         _templates[key] = template
-        idle = [k for k, t in _templates.items() if k != key and t.door not in _doors_in_use]
+        idle = [k for k, t in _templates.items() if k != key and t.address not in _in_use]
         for old in idle[: max(0, len(_templates) - _MAX_TEMPLATES)]:
             _templates.pop(old).stop()
-        return template.door
-
-
-_doors_in_use: list[process.Door] = []
+        return template.address
 
 
 def _libraries_of(place: str) -> tuple[list[str], str]:
@@ -160,8 +182,8 @@ def _libraries_of(place: str) -> tuple[list[str], str]:
 def close_templates(keep_bare: bool = False) -> None:
     """End all workers. A template that has no library holds nothing that can go stale."""
     for key in list(_templates):
-        if key or not keep_bare:
-            _templates.pop(key).stop()
+        if (key or not keep_bare) and (template := _templates.pop(key, None)):
+            template.stop()
 
 
 class Worker:
@@ -171,16 +193,16 @@ class Worker:
     """
 
     def __init__(self, target: str, preload: Sequence[str] = ()) -> None:
-        self._door = door = _door_for(target)
-        self.folder = Path(tempfile.mkdtemp(dir=door.scratch))
+        self._template = template = _template_for(target)
+        self.folder = Path(tempfile.mkdtemp(dir=template.scratch))
         (self.folder / process.STEP_FILE).write_bytes(bytes(process.STEP_BYTES))
         with (self.folder / process.STEP_FILE).open("rb") as file:
             self._step = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.connection = Client(door.address, authkey=door.key.encode())
+        self.connection = Client(template.socket, authkey=template.key.encode())
         self.connection.send((preload, self.folder, os.getcwd(), sys.path, dict(os.environ)))
         self.pid: int | None = self.connection.recv()
-        self._last_step, self._since = b"", time.monotonic()
-        _doors_in_use.append(door)
+        self._last_step, self._last_look, self._waited = b"", time.monotonic(), 0.0
+        _in_use.append(template)
 
     def __enter__(self) -> "Worker":
         return self
@@ -211,7 +233,7 @@ class Worker:
         request = pickle.dumps((function, arguments))
         with contextlib.suppress(OSError):  # ``poll`` sees the death too
             self.connection.send_bytes(request)
-        self._since = time.monotonic()
+        self._last_look, self._waited = time.monotonic(), 0.0
 
     def poll(self) -> tuple[list[Any], bool]:
         """The next item if one has come, and whether the call has ended."""
@@ -222,7 +244,7 @@ class Worker:
             kind, value = pickle.loads(self.connection.recv_bytes())
         except (EOFError, OSError, pickle.UnpicklingError):
             kind, value = "exit", -signal.SIGTERM
-        self._since = time.monotonic()
+        self._last_look, self._waited = time.monotonic(), 0.0
         if kind == "exit":
             self.pid = None
             how = signal.Signals(-value).name if value < 0 else f"exit status {value}"
@@ -233,10 +255,11 @@ class Worker:
 
     def _check_time(self) -> None:
         step, now = self._step[:], time.monotonic()
-        if step != self._last_step:
-            self._last_step, self._since = step, now
+        tick = min(now - self._last_look, _LONGEST_TICK)
+        self._waited = self._waited + tick if step == self._last_step else 0.0
+        self._last_step, self._last_look = step, now
         seconds = process.read_step(step)[1] or IDLE_SECONDS
-        if now - self._since > seconds:
+        if self._waited > seconds:
             if self.pid is not None and hasattr(signal, "SIGUSR1"):
                 os.kill(self.pid, signal.SIGUSR1)  # it prints its stack
                 time.sleep(_POLL_SECONDS)
@@ -252,12 +275,16 @@ class Worker:
     def is_stopped(self) -> bool:
         return self.connection.closed
 
+    def kill(self) -> None:
+        """End the process. Any thread may call this; the one that waits for it gets ``Died``."""
+        if (pid := self.pid) is not None and not self.is_stopped:
+            with contextlib.suppress(OSError):
+                os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
     def stop(self) -> None:
         if self.is_stopped:
             return
-        if self.pid is not None:
-            with contextlib.suppress(OSError):
-                os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+        self.kill()
         self.connection.close()
         self._step.close()
-        _doors_in_use.remove(self._door)
+        _in_use.remove(self._template)

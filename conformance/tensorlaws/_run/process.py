@@ -31,6 +31,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorlaws._core.errors import UsageError
+from tensorlaws._core.lane import machine_has_gpu
 from tensorlaws._core.law import all_laws
 
 LOG_FILE, STEP_FILE = "log", "step"
@@ -39,15 +40,15 @@ _STEP = struct.Struct("Qd240p")
 STEP_BYTES = _STEP.size
 
 
-class Door(NamedTuple):
+class TemplateAddress(NamedTuple):
     """How to reach a template."""
 
-    address: str
+    socket: str
     key: str
     scratch: str  # a folder that is removed with it
 
 
-door: Door | None = None  # in a worker: that of its template
+own_template: TemplateAddress | None = None  # set only in a worker
 _step: mmap.mmap | None = None
 _serials = itertools.count()
 
@@ -61,6 +62,13 @@ def announce(step: str | None, seconds: float = 0) -> None:
 def read_step(data: bytes) -> tuple[str | None, float]:
     _, seconds, name = _STEP.unpack(data)
     return name.decode(errors="replace") or None, seconds
+
+
+def remove_scratch(scratch: str) -> None:
+    """The folder, and the link to it if that is what the path names."""
+    shutil.rmtree(os.path.realpath(scratch), ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.unlink(scratch)
 
 
 def serve_as_template() -> None:
@@ -77,9 +85,9 @@ def serve_as_template() -> None:
     _preload(libraries)
     if threading.active_count() > 2 or torch.distributed.is_initialized():
         os._exit(1)  # a fork would lose the threads that a library has started
-    own_door = Door(*fields)
+    address = TemplateAddress(*fields)
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    with Listener(own_door.address, backlog=64, authkey=own_door.key.encode()) as listener:
+    with Listener(address.socket, backlog=64, authkey=address.key.encode()) as listener:
         print("ready", file=ready)
         ready.close()
         while True:
@@ -88,13 +96,13 @@ def serve_as_template() -> None:
                 preload, *surroundings = connection.recv()
                 _preload(preload)
                 gc.freeze()  # a collection would walk, and so copy, every page of the template
-                arguments = (context, connection, own_door, *surroundings)
+                arguments = (context, connection, address, *surroundings)
                 context.Process(target=_watch, args=arguments).start()
 
 
 def _preload(modules: Sequence[str]) -> None:
-    # An import may start CUDA, which then fails in every fork. Counting the devices does not.
-    if sys.platform == "linux" and torch.cuda.device_count() == 0:
+    # An import may start CUDA, which then fails in every fork.
+    if sys.platform == "linux" and not machine_has_gpu():
         for module in modules:
             # The worker that needs the module imports it again, and reports the error.
             with contextlib.suppress(Exception):
@@ -103,7 +111,7 @@ def _preload(modules: Sequence[str]) -> None:
 
 def _leave_with_parent(lifeline: int, scratch: str) -> None:
     os.read(lifeline, 1)
-    shutil.rmtree(scratch, ignore_errors=True)
+    remove_scratch(scratch)
     if hasattr(os, "killpg"):
         os.killpg(0, signal.SIGKILL)
     os._exit(1)
@@ -125,14 +133,14 @@ def _watch(context: Any, connection: Connection, *arguments: Any) -> None:
 
 def _serve(
     connection: Connection,
-    own_door: Door,
+    address: TemplateAddress,
     folder: Path,
     working_folder: str,
     path: list[str],
     environment: dict[str, str],
 ) -> None:
-    global door, _step
-    door = own_door
+    global own_template, _step
+    own_template = address
     log = os.open(folder / LOG_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -140,8 +148,8 @@ def _serve(
         _step = mmap.mmap(file.fileno(), 0)
     os.chdir(working_folder)
     sys.path[:] = path
-    tempfile.tempdir = own_door.scratch
-    folders = dict.fromkeys(("TMPDIR", "HYPOTHESIS_STORAGE_DIRECTORY"), own_door.scratch)
+    tempfile.tempdir = address.scratch
+    folders = dict.fromkeys(("TMPDIR", "HYPOTHESIS_STORAGE_DIRECTORY"), address.scratch)
     os.environ.update({**environment, **folders})
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)

@@ -6,6 +6,7 @@ they are all replaced.
 
 import contextlib
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ import torch.distributed as dist
 from tensorlaws._core.case import Case
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import Crash, NotExercised, summary
-from tensorlaws._core.group import PLANNED_DEATH, join
+from tensorlaws._core.group import PLANNED_DEATH, join, was_ended_by_watchdog
 from tensorlaws._core.lane import open_lane
 from tensorlaws._core.runner import UnusableProcess, execute
 from tensorlaws._core.trial import Failure, Run, Trial
@@ -32,6 +33,7 @@ _GRACE_SECONDS = 1  # after one rank's error, for the others to come to theirs
 _MAX_TEAMS = 3  # kept at one time: idle ranks hold memory
 
 _teams: dict[tuple[int, float], list[Worker]] = {}  # the least recently used comes first
+_hung_twice: set[str] = set()  # messages, which name the line at which a rank waited
 
 
 def run_on_ranks(trial: Trial[Any], case: Case, seed: int, folder: Path) -> list[Run]:
@@ -40,6 +42,18 @@ def run_on_ranks(trial: Trial[Any], case: Case, seed: int, folder: Path) -> list
         problem = NotExercised(f"needs a GPU for each rank, and there are {gpus}")
         return [Run(failure=Failure(problem)) for _ in range(case.ranks)]
     trial.announce(None)  # each rank has a time limit of its own
+    earlier_files = set(folder.iterdir())
+    runs = _run_on_team(trial, case, seed, folder)
+    hangs = {run.failure.finding.message for run in runs if run.failure and run.failure.hung}
+    if hangs - _hung_twice:  # the machine may have stalled, so new ranks try again
+        for path in set(folder.iterdir()) - earlier_files:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        runs = _run_on_team(trial, case, seed, folder)
+        _hung_twice.update(hangs & {run.failure.finding.message for run in runs if run.failure})
+    return runs
+
+
+def _run_on_team(trial: Trial[Any], case: Case, seed: int, folder: Path) -> list[Run]:
     parting = case.rules.may_raise
     # By default the suite gives up first, since it can say where each rank waits.
     key = case.ranks, SHORT_TIMEOUT if parting else 4 * trial.profile.timeout
@@ -66,7 +80,7 @@ def run_on_ranks(trial: Trial[Any], case: Case, seed: int, folder: Path) -> list
 def start_team(
     target: str, lane: str, size: int, timeout: float, preload: Sequence[str] = ()
 ) -> list[Worker]:
-    """Workers that have joined one group, whose collectives raise after ``timeout`` seconds."""
+    """Workers that have joined one group, whose collectives give up after ``timeout`` seconds."""
     team = [Worker(target, preload) for _ in range(size)]
     store = team[0].folder / "store"  # a file, as a TCPStore listens on every interface
     try:
@@ -111,6 +125,8 @@ def _collect(team: list[Worker], case: Case | None, wait_for_all: bool) -> list[
 def _failure_of(death: Died, case: Case | None) -> Failure | None:
     if str(death).endswith(f"(exit status {PLANNED_DEATH})"):
         return None
+    if case and case.rules.may_raise and was_ended_by_watchdog(death.output):
+        return None  # over NCCL, this takes the place of an error
     frames, where, line = death.frames, "", 2**30
     if frames:
         where = f" (in {frames[-1].function}, at {frames[-1].file_name}:{frames[-1].line})"
@@ -149,5 +165,5 @@ def _play(
     announce(case.id, seconds)
     try:
         yield execute(trial.side(trial, case, False, rank, folder), seed)
-    except UnusableProcess as spoilt:
-        yield Run(failure=spoilt.failure)
+    except UnusableProcess as unusable:
+        yield Run(failure=unusable.failure)

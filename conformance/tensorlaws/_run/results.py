@@ -10,11 +10,13 @@ from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import RejectedByTorch
 from tensorlaws._core.judge import judge
 from tensorlaws._core.law import Law
-from tensorlaws._core.result import Result
+from tensorlaws._core.result import FAULTS, Result, Symptom
+from tensorlaws._core.runner import mismatches
 from tensorlaws._core.trial import Trial
 from tensorlaws._explain.cause import cause_of
 from tensorlaws._explain.listing import message_for
 from tensorlaws._explain.location import Location
+from tensorlaws._private.fresh_memory import filled_with_nan
 from tensorlaws._run.examples import Example, with_example
 
 MAX_DEATHS_OF_AN_OP = 3  # each costs a new process, so the op's other cases are then left out
@@ -26,19 +28,25 @@ def results_of(
 ) -> Iterator[Result]:
     """Go on after the results in ``done``, which an earlier process found."""
     subject = trial.adapter
-    blank = Result(subject.name, law.id, trial.lane.name, None, "not_exercised")
+    statement = law.statement if law.is_users else None
+    blank = Result(
+        subject.name, law.id, trial.lane.name, None, "not_exercised", statement=statement
+    )
     if law.promise in subject.waives:
-        message = f"waives {law.promise}: {subject.waives[law.promise]}"
-        yield from [replace(blank, verdict="unsupported", message=message)] * (not trial.ops)
+        if not trial.ops:
+            message = f"waives {law.promise}: {subject.waives[law.promise]}"
+            yield replace(blank, verdict="unsupported", message=message)
         return
+    uses_of_seed = trial.uses_of_seed
     by_op: dict[str | None, dict[str, Case]] = {}
     for case in law.cases(trial):
         by_op.setdefault(case.op, {}).setdefault(case.id, case)
+    blank = replace(blank, seeded=trial.uses_of_seed > uses_of_seed)
     if not (by_op or trial.ops):
         yield replace(blank, message="no case fits the subject")
     found = list(done)
     for op, cases in list(by_op.items())[len(done) :]:
-        result, example = _result(trial, replace(blank, op=op), list(cases.values()))
+        result, example = _result(law, trial, replace(blank, op=op), list(cases.values()))
         if law.is_users and example and result.verdict == "not_exercised":
             _demand_that_plain_torch_runs(law, trial, example)
         found.append(
@@ -57,7 +65,9 @@ def _demand_that_plain_torch_runs(law: Law, trial: Trial[Any], example: Example)
         raise UsageError(f"law {law.id} can judge nothing on {trial.lane.name}: {message}")
 
 
-def _result(trial: Trial[Any], blank: Result, cases: list[Case]) -> tuple[Result, Example | None]:
+def _result(
+    law: Law, trial: Trial[Any], blank: Result, cases: list[Case]
+) -> tuple[Result, Example | None]:
     """The verdict on an op's cases and, unless it is a pass, the simplest case that shows it."""
     outcomes = dict.fromkeys((case.id for case in cases), "not_exercised")
     causes: dict[str, list[str]] = {}
@@ -81,10 +91,34 @@ def _result(trial: Trial[Any], blank: Result, cases: list[Case]) -> tuple[Result
     counts = Counter(outcomes.values())
     verdict = next(verdict for verdict in _PRECEDENCE if counts[verdict])
     ran = len(cases) - counts["not_exercised"]
-    result = replace(
-        blank, verdict=verdict, cases=ran, outcomes=outcomes, causes=causes, missing_ops={**missing}
-    )
+    result = replace(blank, verdict=verdict, cases=ran, outcomes=outcomes, causes=causes)
+    faults = [example for name in FAULTS for example in examples.get(name, [])]
+    result = replace(result, missing_ops={**missing}, symptoms=_symptoms(law, trial, faults))
     if verdict != "pass":
         return result, min(examples[verdict], key=lambda example: example.location.complexity)
-    refused = counts["unsupported"]
-    return replace(result, message=f"{refused} of the cases were refused" * bool(refused)), None
+    if refused := counts["unsupported"]:
+        result = replace(result, message=f"{refused} of the cases were refused")
+    return result, None
+
+
+def _symptoms(law: Law, trial: Trial[Any], faults: list[Example]) -> dict[str, Symptom]:
+    """Those that a later run will see again. Values from uninitialised memory do not repeat."""
+    symptoms = {}
+    by_cause: dict[str | None, list[Example]] = {}
+    for fault in faults:
+        if fault.failure.died and not fault.case.ranks:
+            symptoms[fault.case.id] = Symptom(("death",))
+        elif fault.failure.symptom:
+            by_cause.setdefault(fault.location.cause, []).append(fault)
+    for own in by_cause.values():
+        is_cheap = law.time_factor == 1 and not own[0].case.ranks
+        wrong = [fault for fault in own if fault.failure.difference and is_cheap]
+        if all(_repeats(trial, fault) for fault in wrong[:2]):
+            symptoms |= {each.case.id: each.failure.symptom for each in own if each.failure.symptom}
+    return symptoms
+
+
+def _repeats(trial: Trial[Any], fault: Example) -> bool:
+    with filled_with_nan():
+        again = mismatches(trial, fault.failure.shown_by or fault.case)
+    return bool(again) and again[0].symptom == fault.failure.symptom

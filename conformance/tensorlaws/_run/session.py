@@ -1,8 +1,9 @@
 """Run a list of jobs on one worker or several."""
 
+import queue
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
 
 from tensorlaws._core.result import Result
 from tensorlaws._run.jobs import Job
@@ -10,27 +11,48 @@ from tensorlaws._run.pool import close_templates
 from tensorlaws._run.supervisor import Supervisor
 
 
-def run_jobs(
-    jobs: Sequence[Job], workers: int, progress: Callable[[Job, list[Result]], None]
-) -> list[Result]:
-    """The results, in the order of the jobs. ``progress`` hears of each job as it ends."""
-    supervisors: dict[int, Supervisor] = {}  # one for each thread
+class Progress(NamedTuple):
+    job: Job
+    results: list[Result]  # all that the job has given so far
+    is_finished: bool
 
-    def run(job: Job) -> list[Result]:
-        return supervisors.setdefault(threading.get_ident(), Supervisor()).run(job)
 
-    with ThreadPoolExecutor(workers) as threads:
-        futures = {threads.submit(run, job): job for job in jobs}
+def run_jobs(jobs: Sequence[Job], workers: int) -> Generator[Progress, None, None]:
+    """Start the jobs in their order, and tell of each new result and of each job's end.
+
+    Closing the generator ends the jobs that still run.
+    """
+    waiting = list(reversed(jobs))
+    news: queue.SimpleQueue[Progress | BaseException] = queue.SimpleQueue()
+
+    def serve(supervisor: Supervisor) -> None:
         try:
-            for future in as_completed(futures):
-                progress(futures[future], future.result())
-        except BaseException:
-            threads.shutdown(wait=False, cancel_futures=True)
-            for supervisor in list(supervisors.values()):
-                supervisor.is_cancelled = True
-            close_templates()  # which ends the jobs that are running
-            raise
-    for supervisor in supervisors.values():
-        supervisor.stop()
-    close_templates(keep_bare=True)
-    return [result for future in futures for result in future.result()]
+            while job := next_job(supervisor):
+                results = supervisor.run(job, lambda done: news.put(Progress(job, [*done], False)))
+                news.put(Progress(job, results, True))
+        except BaseException as error:
+            news.put(error)
+        finally:
+            supervisor.stop()
+
+    def next_job(supervisor: Supervisor) -> Job | None:
+        try:
+            return None if supervisor.is_cancelled else waiting.pop()
+        except IndexError:
+            return None
+
+    supervisors = [Supervisor() for _ in range(min(workers, len(jobs)))]
+    unfinished = len(jobs)
+    try:
+        for supervisor in supervisors:
+            # A daemon, so that a run that is stopped need not wait for a library's import.
+            threading.Thread(target=serve, args=(supervisor,), daemon=True).start()
+        while unfinished:
+            if isinstance(item := news.get(), BaseException):
+                raise item
+            unfinished -= item.is_finished
+            yield item
+    finally:
+        for supervisor in supervisors:
+            supervisor.cancel()
+        close_templates(keep_bare=True)
