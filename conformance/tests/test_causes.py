@@ -155,7 +155,7 @@ def test_names_and_messages_stay_text_in_a_script(check):
     ("subject", "laws", "cause"),
     [
         ("passing", ["layout.computed_values", "dispatch.opinfo"], "conj and neg bits"),
-        ("loses_nan", ["dispatch.special_values"], "unusual operands in __torch_dispatch__"),
+        ("loses_nan", ["dispatch.special_values"], "NaN and infinities in __torch_dispatch__"),
     ],
 )
 def test_a_bug_in_the_path_of_every_op_is_told_once(subject, laws, cause, tmp_path):

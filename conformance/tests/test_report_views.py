@@ -95,7 +95,7 @@ def test_control_characters_are_spelled_out(view):
 
 def test_no_text_breaks_out_of_the_summary():
     outside = markdown.summary(judged(MARKUP)).split("`````")[::2]
-    assert len(outside) == 6
+    assert len(outside) == 7
     lines = "".join(outside).splitlines()
     assert all("<" not in line.replace("\\<", "") for line in lines)
     assert {line.replace("\\|", "").count("|") for line in lines if line.startswith("|")} == {11}
@@ -142,7 +142,7 @@ def test_each_view_leads_with_the_causes_and_has_each_once(view):
     assert shown.count("lib/q.py:7") == shown.count("mul.py") == 1
     places = [shown.index(words) for words in ("abs differs", "mul fails", "div fails")]
     assert places == sorted(places)
-    assert places[-1] < shown.rindex("lane")
+    assert places[-1] < shown.rindex("pass")
 
 
 def test_missing_ops_are_ranked_by_the_cases_that_they_block():
@@ -152,10 +152,10 @@ def test_missing_ops_are_ranked_by_the_cases_that_they_block():
         cases("u", "b", missing_ops={"aten.exp.default": 600, **rare}),
     )
     assert (
-        "Ops that s lacks, by the number of refused cases that each blocks:\n"
-        "  1,200  aten.exp.default\n    700  aten.add.Tensor\n      1  aten.op00.default\n"
+        "Ops that s lacks, and what each blocks:\n  aten.exp.default   1,200 cases\n"
+        "  aten.add.Tensor    700 cases\n  aten.op00.default  1 case\n"
     ) in text.describe(judge(run))
-    assert "aten.op07.default\n  and 4 more\n" in text.describe(judge(run))
+    assert "aten.op07.default  1 case\n  and 4 more\n" in text.describe(judge(run))
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -1,29 +1,14 @@
 """Find where in the subject's own code a case goes wrong, in the way that suits its kind."""
 
 import inspect
-from dataclasses import replace
 from typing import Any
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.findings import is_own_code
-from tensorlaws._core.runner import execute
 from tensorlaws._core.trial import Failure, Trial
 from tensorlaws._explain import handlers
-from tensorlaws._explain.location import EXPLAINED, Location
-from tensorlaws._kinds.tensor.side import TensorSide
-from tensorlaws._kinds.tensor.traits import traits_of
+from tensorlaws._explain.location import Location
 
-# Calls of the subject's code that are made to set a case up or to look at it, and are not its ops.
-_ADAPTER_CALLS = frozenset(
-    method.__code__
-    for method in (
-        TensorSide._wrap_with,
-        TensorSide.lift,
-        TensorSide.read,
-        TensorSide.state,
-        TensorSide.values,
-    )
-)
 # What one mistake of a recorder loses together has one cause.
 _ASPECTS_BY_CAUSE = {
     "strides or offset": ("stride()", "storage_offset()"),
@@ -33,25 +18,11 @@ _ASPECTS_BY_CAUSE = {
 }
 
 
-def locate(trial: Trial[Any], case: Case, failure: Failure) -> Location:
-    return _BY_KIND[trial.adapter._kind](trial, case, failure)
+def locate(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Location:
+    return _BY_KIND[trial.adapter._kind](trial, case, failure, mistake)
 
 
-def _in_tensor(trial: Trial[Any], case: Case, failure: Failure) -> Location:
-    is_in_values = failure.in_reading or getattr(failure.difference, "aspect", "") == "values"
-    if is_in_values and traits_of(trial).garbles_values and case.cause != "wrap":
-        return Location("wrap", complexity=EXPLAINED)
-    # The compiler runs handlers without values, and a packed weight's ops see only its bytes.
-    if "backend" in case.inputs or case.batch or trial.adapter.module:
-        return Location()
-    if failure.error == "RecursionError":  # it would be slow to trace, and names its own line
-        return Location()
-    found = handlers.locate(TensorSide(trial, case, False), failure, execute, _ADAPTER_CALLS)
-    # What goes wrong with no op at all is one fault, whichever handler shows it.
-    return replace(found, cause="wrap") if case.cause == "wrap" and found.cause else found
-
-
-def _in_recorder(trial: Trial[Any], case: Case, failure: Failure) -> Location:
+def _in_recorder(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Location:
     if case.cause or failure.difference is None:
         return Location()
     aspect = failure.difference.aspect
@@ -59,7 +30,7 @@ def _in_recorder(trial: Trial[Any], case: Case, failure: Failure) -> Location:
     return Location(f"a replay has wrong {cause}")
 
 
-def _in_holder(trial: Trial[Any], case: Case, failure: Failure) -> Location:
+def _in_holder(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Location:
     """A case with a ``role`` judges one call, so a wrong result is the fault of that method."""
     adapter, role = trial.adapter, case.inputs.get("role")
     if failure.error or not isinstance(role, str):
@@ -71,13 +42,13 @@ def _in_holder(trial: Trial[Any], case: Case, failure: Failure) -> Location:
     return Location(case.cause, f"{code.co_filename}:{code.co_firstlineno}")
 
 
-def _in_engine(trial: Trial[Any], case: Case, failure: Failure) -> Location:
+def _in_engine(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Location:
     no_data = failure.difference and failure.difference.aspect == "is_meta"
     return Location("a meta tensor in place of data" if no_data else None)
 
 
 _BY_KIND = {
-    "tensor": _in_tensor,
+    "tensor": handlers.locate,
     "recorder": _in_recorder,
     "state": _in_holder,
     "offload": _in_engine,

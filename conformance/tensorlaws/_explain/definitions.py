@@ -87,7 +87,7 @@ class Definitions:
             return f"torch.{value!r}" if isinstance(value, torch.device) else str(value)
         if type(value) in (list, tuple, set):
             items = ", ".join(map(self.expression, value))
-            forms: dict[type, str] = {list: f"[{items}]", tuple: f"({items}{',' * bool(value)})"}
+            forms: dict[type, str] = {list: f"[{items}]", tuple: f"({items},)" if value else "()"}
             return forms.get(type(value), f"set([{items}])")
         if type(value) is dict:
             pairs = (f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items())

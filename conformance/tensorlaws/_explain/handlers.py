@@ -1,149 +1,245 @@
-"""Find the handler in which a failing case first departs from plain torch.
+"""Find the handler in which a failing tensor case first differs from plain torch.
 
 The case runs again under a tracer. Each time an op enters the subject's code, the same op runs on
-plain copies of its operands, and the two results are compared. Passing cases never come here.
+plain copies of its operands, and the two outcomes are compared. Passing cases never come here.
+
+A cause is a handler and a kind of mistake. The *general path* is the code that runs for an op with
+no handler of its own: it counts as one handler, however many ops it gets wrong.
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tensorlaws._core.case import Case
-from tensorlaws._core.compare import TOLERANCES, Same, Seen, record, snapshot
-from tensorlaws._core.trial import Failure, Run
-from tensorlaws._explain.location import Location
+from tensorlaws._core.runner import execute
+from tensorlaws._core.trial import Failure, Trial
+from tensorlaws._explain.expectation import NOT_COMPARABLE, Expectation
+from tensorlaws._explain.features import AUTOGRAD, LAZY_BITS, features_of
+from tensorlaws._explain.listing import source_of
+from tensorlaws._explain.location import EXPLAINED, Location
+from tensorlaws._explain.recipe import gap_behind
+from tensorlaws._explain.source import construction_line, method_line
 from tensorlaws._explain.tracing import (
     Activation,
     Handler,
     Line,
     gives_the_result,
     handler_of,
+    name_of,
     traced,
 )
 from tensorlaws._inputs.calls import build
-from tensorlaws._inputs.operands import LAZY_BITS, Operand, overlaps
-from tensorlaws._private.tensor import tree_leaves, tree_map_only
+from tensorlaws._inputs.operands import Operand
+from tensorlaws._kinds.tensor.side import TensorSide
+from tensorlaws._kinds.tensor.traits import traits_of
 
-# Plain copies say nothing about these: they depend on memory or on the graph, not on values.
-_NOT_COMPARABLE = re.compile(
-    r"empty|as_strided|backward$|grad|resize|^set_|__set__|hook|(?<!index_)(?<!scatter_)reduce"
+# Calls of the subject's code that are made to set a case up or to look at it, and are not its ops.
+_ADAPTER_CALLS = frozenset(
+    getattr(TensorSide, name).__code__ for name in ("_wrap_with", "lift", "read", "state", "values")
 )
-_COPIES = ("clone", "detach", "alias", "_to_copy", "to", "copy_")  # these must keep the state
+_NOT_FOR_ONE_CALL = ("__new__", "__init__", "__repr__", "__tensor_flatten__", "<module>")
 # No one writes a handler for these, so the lines that they run are the general path.
 _RARE_CALLS = [
     *("torch.digamma(x)", "torch.frexp(x)", "torch.nextafter(x, other=x)", "x.digamma_()"),
     "attributes: (x.shape, x.stride(), x.requires_grad)",
 ]
+_COMPILES = re.compile(r"\b(compile|export)\(")
+
+# The cause for each kind of mistake in an op's own handler. One mistake can show in several ways:
+# a copy in place of a view has other strides, and loses writes.
+_IN_A_HANDLER = {
+    "dtype": "the dtype from {}",
+    **dict.fromkeys(("strides", "aliasing", "identity"), "the layout from {}"),
+    "requires_grad": "gradients through {}",
+}
+_IN_THE_GENERAL_PATH = {
+    "values": "values from {}",
+    "dtype": "dtype from {}",
+    "strides": "strides from {}",
+    "aliasing": "aliasing in {}",
+    "writes": "what is written in {}",
+    "identity": "what an op returns from {}",
+    "class": "the class of results from {}",
+    "state": "state from {}",
+    "requires_grad": "gradients through {}",
+    "no error": "errors that are lost in {}",
+}
+
+Step = tuple[Activation, Handler]
 
 
-def locate(
-    side: Any, failure: Failure, run: Callable[[Any], Run], ignored: frozenset[CodeType]
-) -> Location:
-    shapes, dtype = side.trial.adapter._fitting(side.trial.device)
-    general, general_mismatches = _general_path(
-        side, failure, run, ignored, Operand(shapes[0], dtype)
-    )
-    entries = _trace(side, failure, run, ignored)
-    handled = [(entry, handler_of(entry, general)) for entry in entries]
-    own = [(entry, handler) for entry, handler in handled if not handler.is_general]
-    departed = [(entry, handler) for entry, handler in handled if entry.departure]
-    # A result with other values says more than one that is only laid out in another way.
-    departed.sort(key=lambda pair: pair[0].departure in ("strides", "aliasing"))
-    if departed:
-        entry, handler = departed[0]
-        cause: str | None = handler.name
+def locate(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Location:
+    traits = traits_of(trial)
+    is_in_values = failure.in_reading or mistake == "values"
+    if is_in_values and traits.garbles_values and case.cause != "wrap":
+        return Location("wrap", complexity=EXPLAINED)
+    if failure.error == "RecursionError":  # it would be slow to trace, and names its own line
+        return Location()
+    search = _Search(trial, case, failure, mistake)
+    found = search.compiled() if case.batch or _COMPILES.search(source_of(case)) else search.eager()
+    # What goes wrong with no op at all is one fault, whichever handler shows it.
+    if case.cause == "wrap" and found.cause != LAZY_BITS:
+        blame = found.blame if found.is_certain else None
+        return replace(found, cause="wrap", blame=blame or construction_line(traits.kind))
+    return found
+
+
+def fallback_blame(trial: Trial[Any], mistake: str) -> str | None:
+    """If none of its code is at fault, the class lacks some."""
+    kind = traits_of(trial).kind
+    return construction_line(kind) if mistake == "strides" else method_line(kind)
+
+
+class _Search:
+    def __init__(self, trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> None:
+        self.trial, self.case, self.failure, self.mistake = trial, case, failure, mistake
+        self.features = functools.cache(lambda: features_of(trial, case))
+
+    def eager(self) -> Location:
+        steps = self._steps(self.case, compare=not self.trial.adapter.module)
+        own = sum(not handler.is_general for _, handler in steps)
+        found = self._in(steps)
+        return replace(found, complexity=found.complexity + 40 * own)
+
+    def _in(self, steps: list[Step]) -> Location:
+        wrong = [(entry, handler, entry.mismatch) for entry, handler in steps if entry.mismatch]
+        # A result with other values says more than one that is only laid out in another way.
+        wrong.sort(key=lambda step: step[2].aspect in ("strides", "aliasing"))
+        if wrong and not (wrong[0][1].is_general or wrong[0][2].is_lazy):
+            return self._seen_wrong(*wrong[0][:2])
+        if gap := gap_behind(self.trial, self.failure, self.mistake, self.features):
+            return gap
+        if wrong:
+            return self._seen_wrong(*wrong[0][:2])
+        suspects = self._suspects(steps)
+        if self.mistake == "error":
+            return self._raised(steps) or Location(blame=_last_line(suspects))
+        return self._suspected(suspects)
+
+    def compiled(self) -> Location:
+        """The compiler runs handlers without values, so ask which of them the eager call takes."""
+        eager = next(iter(self.case.simpler()), None) if self.case.simpler else None
+        traceable = eager and not _COMPILES.search(source_of(eager))
+        suspects = self._suspects(self._steps(eager, compare=False)) if eager and traceable else []
+        own = [step for step in suspects if not step[1].is_general]
+        if self.mistake == "error":
+            return Location(blame=self.failure.finding.blame or _last_line(own))
+        if own:
+            return self._at(*own[-1], f"compiling {own[-1][1].name}")
+        cause = self.case.cause or f"{self.mistake} under the compiler"
+        return Location(cause, _last_line(suspects))
+
+    def _seen_wrong(self, entry: Activation, handler: Handler) -> Location:
+        assert entry.mismatch is not None
+        aspect, ignored = entry.mismatch.aspect, entry.mismatch.ignored
         if handler.is_general:
-            cause = _general_cause(side.case, entry, handler, general_mismatches)
-            if any(_name_of(other.op) in ("_conj", "_neg_view") for other in entries):
-                cause = LAZY_BITS  # the op that departs is only the first to read them
-            for x in _unusual_operands(side.case):
-                _, with_x = _general_path(side, failure, run, ignored, x)
-                if entry.departure in with_x - general_mismatches:
-                    cause = LAZY_BITS if x.layout.is_lazy else f"unusual operands in {handler.name}"
-        return _location(side.case, entry, cause, handler, len(own))
-    if failure.verdict == "crash":
-        # An error in a helper of several handlers keeps the helper's line as its one cause.
-        passed_on = {f"{code.co_filename}:{line}" for code, line in general}
-        for entry, handler in own:
-            if entry.raised and failure.finding.blame in (str(handler.frame), *passed_on):
-                found = _location(side.case, entry, _cause_of_error(handler), handler, len(own))
-                return replace(found, blame=failure.finding.blame)
-    else:
-        suspects = {h.name: (entry, h) for entry, h in own if _is_suspect(entry, side.case)}
-        if len(suspects) == 1:
-            [(entry, handler)] = suspects.values()
-            return _location(side.case, entry, handler.name, handler, len(own))
-    return Location(complexity=40 * len(own))
+            form = _IN_THE_GENERAL_PATH["values" if ignored and aspect == "dtype" else aspect]
+            if entry.mismatch.is_lazy and aspect in ("values", "writes"):
+                form = LAZY_BITS
+            elif not entry.mismatch.is_finite and aspect in ("values", "writes"):
+                form = "NaN and infinities in {}"
+        else:
+            form = "an ignored argument in {}" if ignored else _IN_A_HANDLER.get(aspect, "{}")
+        advice = None
+        if ignored and not (handler.is_general and aspect == "writes"):
+            advice = f"pass on `{ignored}`: plain torch gives this very result without it"
+        found = self._at(entry, handler, form.format(handler.name))
+        waiver = {"aliasing": "aliasing", "writes": "in-place"}.get(aspect)
+        is_design = handler.is_general or aspect == "aliasing"
+        return replace(found, advice=advice, waiver=waiver if is_design else None, is_certain=True)
+
+    def _raised(self, steps: list[Step]) -> Location | None:
+        blame = self.failure.finding.blame
+        passed_on = {f"{code.co_filename}:{line}" for code, line in _general_path(self.trial)}
+        for entry, handler in steps:
+            # An error in a helper of several handlers keeps the helper's line as its one cause.
+            if (
+                entry.raised
+                and not handler.is_general
+                and blame in (str(handler.frame), *passed_on)
+            ):
+                # The line that gives a wrong answer may make torch raise too, at other sizes.
+                if gives_the_result(handler.frame) and self.failure.error == "RuntimeError":
+                    cause = handler.name
+                else:
+                    cause = f"an error in {handler.name}: {handler.frame.text[:80]}"
+                return replace(self._at(entry, handler, cause), blame=blame, is_certain=True)
+        return None
+
+    def _suspected(self, suspects: list[Step]) -> Location:
+        """No op gave a wrong result by itself, so the fault is with the code that ran for it."""
+        own = {
+            handler.name: (entry, handler) for entry, handler in suspects if not handler.is_general
+        }
+        if len(own) == 1:
+            [(entry, handler)] = own.values()
+            in_autograd = self.mistake in ("values", "flag") and AUTOGRAD in self.features()
+            form = _IN_A_HANDLER.get("requires_grad" if in_autograd else self.mistake, "{}")
+            return self._at(entry, handler, form.format(handler.name))
+        if own:
+            return Location(blame=_last_line([*own.values()]))
+        names_an_op = self.case.cause is None or (self.case.op or "\0") in self.case.cause
+        is_one_op = getattr(self.case.inputs.get("call"), "op", None) and names_an_op
+        is_any_law = self.mistake in ("identity", "class") or self.case.origin is not None
+        if not (is_one_op or is_any_law or (suspects and self.mistake in ("strides", "dtype"))):
+            return Location(blame=_last_line(suspects))
+        # The op has no code of its own, so its name is no part of the cause.
+        place = suspects[-1][1].name if suspects else traits_of(self.trial).kind.__name__
+        if self.mistake in ("values", "flag"):
+            mistake = "requires_grad" if AUTOGRAD in self.features() else "values"
+        else:
+            mistake = self.mistake
+        cause = _IN_THE_GENERAL_PATH.get(mistake, f"{mistake} from {{}}").format(place)
+        return self._at(*suspects[-1], cause) if suspects else Location(cause)
+
+    def _at(self, entry: Activation, handler: Handler, cause: str) -> Location:
+        # Of all the ops that reach a handler, its own is the best one to head the entry.
+        is_own_op = _op_of(entry).strip("_") == (self.case.op or "").strip("_")
+        gave_plain = self.mistake in ("identity", "class") and entry.result_type is torch.Tensor
+        waiver = "class" if gave_plain else None
+        return Location(cause, str(handler.frame), 500 * (not is_own_op), waiver=waiver)
+
+    def _suspects(self, steps: list[Step]) -> list[Step]:
+        """The code that ran for the very thing that the case tests."""
+
+        def is_suspect(entry: Activation) -> bool:
+            name = _op_of(entry)
+            if entry.op is None:  # a method of the class, such as __deepcopy__
+                return name not in _NOT_FOR_ONE_CALL
+            return (entry.in_call or name == self.case.op) and name != "__get__"
+
+        return [step for step in steps if is_suspect(step[0])]
+
+    def _steps(self, case: Case, compare: bool) -> list[Step]:
+        general = _general_path(self.trial)
+        entries = _trace(self.trial, case, self.failure if compare else None)
+        return [(entry, handler_of(entry, general)) for entry in entries]
 
 
-def _cause_of_error(handler: Handler) -> str:
-    """The line that gives a wrong answer may raise too. An error at another line is another bug."""
-    if gives_the_result(handler.frame):
-        return handler.name
-    return f"an error in {handler.name}: {handler.frame.text[:80]}"
+def _op_of(entry: Activation) -> str:
+    return entry.code.co_name if entry.op is None else name_of(entry.op)
 
 
-def _location(
-    case: Case, entry: Activation, cause: str | None, handler: Handler, handlers: int
-) -> Location:
-    # Of all the ops that reach a handler, its own is the best one to head the entry.
-    is_own_op = _name_of(entry.op).strip("_") == (case.op or "").strip("_")
-    return Location(cause, str(handler.frame), 40 * handlers + 500 * (not is_own_op))
+def _last_line(steps: list[Step]) -> str | None:
+    return str(steps[-1][1].frame) if steps else None
 
 
-def _is_suspect(entry: Activation, case: Case) -> bool:
-    """Whether code ran for the very thing that the case tests."""
-    name = _name_of(entry.op) if entry.op is not None else entry.code.co_name
-    if entry.op is None:  # a method of the class, such as __deepcopy__
-        return name not in ("__new__", "__init__", "__repr__", "__tensor_flatten__", "<module>")
-    return (entry.in_call or name == case.op) and name != "__get__"
-
-
-def _general_cause(case: Case, entry: Activation, handler: Handler, rare: set[str]) -> str | None:
-    if entry.departure == "aliasing":
-        return f"aliasing in {handler.name}"
-    if (entry.departure or "").startswith("an operand's"):
-        return f"what is written in {handler.name}"
-    if entry.departure in rare:  # it goes wrong in this way for any op
-        return f"{entry.departure} from {handler.name}"
-    return f"{_name_of(entry.op)} in {handler.name}" if case.cause in (None, case.op) else None
-
-
-def _name_of(op: Any) -> str:
-    return str(getattr(op, "__name__", "")).partition(".")[0]
-
-
-def _unusual_operands(case: Case) -> list[Operand]:
-    """The wrapped operands that have a special layout, size or values."""
-    wrapped = [case.inputs[name] for name in case.wrap]
-    return [x for x in wrapped if isinstance(x, Operand) and x.described]
-
-
-def _general_path(
-    side: Any,
-    failure: Failure,
-    run: Callable[[Any], Run],
-    ignored: frozenset[CodeType],
-    x: Operand,
-) -> tuple[set[Line], set[str]]:
-    """The lines that ops without a handler run on ``x``, and the ways in which those go wrong."""
-    trial, key = side.trial, ("general path", x.identity)
-    if key not in trial.cache:
-        entries = []
+def _general_path(trial: Trial[Any]) -> set[Line]:
+    """The lines that ops without a handler run."""
+    if "general path" not in trial.cache:
+        shapes, dtype = trial.adapter._fitting(trial.device)
+        x = Operand(shapes[0], dtype)
+        lines = trial.cache["general path"] = set()
         for line in _RARE_CALLS:
             case = Case({"x": x, "call": build(line, x.shape, x.dtype)}, ("x",), program=_alone)
-            entries += _trace(
-                type(side)(trial, case, False), Failure(failure.finding), run, ignored
-            )
-        lines: set[Line] = set().union(*(entry.all_lines() for entry in entries))
-        trial.cache[key] = lines, {e.departure for e in entries if e.departure}
-    found: tuple[set[Line], set[str]] = trial.cache[key]
+            lines.update(*(entry.all_lines() for entry in _trace(trial, case, None)))
+    found: set[Line] = trial.cache["general path"]
     return found
 
 
@@ -151,114 +247,17 @@ def _alone(call: Callable[[], Any]) -> None:
     call()
 
 
-def _trace(
-    side: Any, failure: Failure, run: Callable[[Any], Run], ignored: frozenset[CodeType]
-) -> list[Activation]:
-    def watcher(op: Any, args: Any, kwargs: Any) -> Callable[[Any], str | None] | None:
-        if _NOT_COMPARABLE.search(_name_of(op)):
+def _trace(trial: Trial[Any], case: Case, failure: Failure | None) -> list[Activation]:
+    """Given the case's failure, each op is compared with plain torch."""
+    side = TensorSide(trial, case, False)
+
+    def watcher(op: Any, args: Any, kwargs: Any) -> Any:
+        if failure is None or NOT_COMPARABLE.search(name_of(op)):
             return None
-        # If the operands cannot be read, or plain torch rejects the call, nothing can be said.
-        with contextlib.suppress(Exception), torch.random.fork_rng([]):
-            return _Expectation(side, failure, op, args, kwargs).departure
+        with contextlib.suppress(Exception):  # if the operands cannot be read, nothing can be said
+            return Expectation(side, failure, op, args, kwargs).mismatch
         return None
 
-    with traced(watcher, ignored, side.traits.kind, side.case.code) as entries:
-        run(side)
+    with traced(watcher, _ADAPTER_CALLS, side.traits.kind, case.code) as entries:
+        execute(side)
     return entries
-
-
-class _Expectation:
-    """What plain torch makes of one op, worked out before the subject's handler runs."""
-
-    def __init__(self, side: Any, failure: Failure, op: Any, args: Any, kwargs: Any) -> None:
-        self.side, self.failure, self.name = side, failure, _name_of(op)
-        self.operands = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        self.aspect = failure.difference.aspect if failure.difference else None
-        copies = {id(tensor): self._plain_copy(tensor) for tensor in self.operands}
-        self.plain = [copies[id(tensor)] for tensor in self.operands]
-        source = self.operands[-1 if self.name == "copy_" else 0]
-        is_about_state = failure.difference is not None and failure.difference.in_own_run
-        keeps_state = self.name in (*_COPIES, *side.adapter.keeps) and side._is_wrapped(source)
-        self.state = side.saved_state(source) if is_about_state and keeps_state else None
-        plain_args, plain_kwargs = tree_map_only(Tensor, lambda t: copies[id(t)], (args, kwargs))
-        self.result = op(*plain_args, **plain_kwargs)
-
-    def _plain_copy(self, tensor: Tensor) -> Tensor:
-        values = self.side.values(tensor).detach()
-        if self.aspect in ("strides", "storage offset") and 0 not in tensor.stride():
-            return values.new_empty_strided(tensor.shape, tensor.stride()).copy_(values)
-        return values.clone(memory_format=torch.contiguous_format)
-
-    def departure(self, result: Any) -> str | None:
-        """The aspect in which the handler's result, or an operand after it, is wrong."""
-        try:
-            return self._in_values(result) or self._in_state(result) or self._in_layout(result)
-        except Exception:
-            return "a result that cannot be read" if self.failure.is_fault else None
-
-    def _in_values(self, result: Any) -> str | None:
-        def read(tensor: Tensor) -> Seen:
-            plain = self.side.values(tensor)
-            shape = tuple((plain if self.side.adapter.module else tensor).shape)
-            facts = {"shape": shape, "dtype": plain.dtype, "unwrapped shape": tuple(plain.shape)}
-            return Seen(facts, None if plain.is_meta else snapshot(plain), plain is not tensor)
-
-        precision = max(TOLERANCES.get(tensor.dtype, 0) for tensor in self.plain)
-        rounding = self.side.traits.rounding
-        comparison = replace(self.side.comparison, precision=precision, rounding=rounding)
-        if found := comparison.first(record(self.operands, read), record(self.plain, read)):
-            # A write to overlapping elements cannot be compared with one to a dense copy.
-            return None if any(map(overlaps, self.operands)) else f"an operand's {found.aspect}"
-        # A result with no tensor in it may tell of the layout, which plain copies do not have.
-        if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(self.result)):
-            return None
-        came, right = (
-            (result, self.result) if self.aspect == "type" else _leaves(result, self.result)
-        )
-        found = comparison.first(record(came, read), record(right, read))
-        return found.aspect if found else None
-
-    def _in_state(self, result: Any) -> str | None:
-        if self.state is None:
-            return None
-        tensor = self.operands[0] if self.name == "copy_" else tree_leaves(result)[0]
-        now = self.side.state(tensor) if self.side._is_wrapped(tensor) else {}
-        pair = record(Same(now, self.state, exactly=False))
-        is_lost = self.side.comparison.first(pair, None) or self.side.misplaced_state(tensor)
-        return "state" if is_lost else None
-
-    def _in_layout(self, result: Any) -> str | None:
-        came, right = (next(iter(leaves), None) for leaves in _leaves(result, self.result))
-        if not (isinstance(came, Tensor) and isinstance(right, Tensor) and right.numel() > 1):
-            return None
-        sizes = zip(right.shape, came.stride(), right.stride(), strict=True)
-        if self.aspect == "strides" and any(n > 1 and a != b for n, a, b in sizes):
-            return "strides"
-        # A case that writes, or that asks where a result lies, can tell a view from a copy.
-        can_tell = "in-place" in self.side.case.promises or self.aspect in (
-            "storage offset",
-            "value",
-        )
-        if can_tell and self.side.adapter.unwrap and self.name not in ("reshape", "contiguous"):
-            is_view = bool(_memory_of(right) & _memory_of(self.plain[0]))
-            # Once a write has gone astray, even a shared scale is under suspicion.
-            whole = "in-place" in self.side.case.promises and self.aspect == "values"
-            own, source = (_memory_of(t, whole) for t in (came, self.operands[0]))
-            if own and (not own <= source if is_view else bool(own & source)):
-                return "aliasing"
-        return None
-
-
-def _leaves(*results: Any) -> list[list[Any]]:
-    """torch turns a handler's list into a tuple, so containers do not count."""
-    return [tree_leaves(result) for result in results]
-
-
-def _memory_of(tensor: Tensor, whole: bool = False) -> set[int]:
-    """The address of its own storage, or else of a wrapper's largest, or of all that it holds."""
-    inner = [value for value in vars(tensor).values() if isinstance(value, Tensor)]
-    with contextlib.suppress(RuntimeError):  # a wrapper has no memory of its own
-        if address := tensor.untyped_storage().data_ptr():
-            return {address}
-    parts = inner if whole else sorted(inner, key=Tensor.numel)[-1:]
-    return set().union(*(_memory_of(part, whole) for part in parts))

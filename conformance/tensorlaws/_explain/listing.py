@@ -4,6 +4,7 @@ import ast
 import copy
 import functools
 import inspect
+import re
 import textwrap
 from typing import Any
 
@@ -12,6 +13,8 @@ from tensorlaws._core.syntax import Renamer, on_line
 from tensorlaws._core.trial import Failure, Side
 
 _STORY_LENGTH = 200  # of the statements before the one that failed
+# Calls that only end a case which cannot be judged. A case that failed has passed them.
+_GUARD = re.compile(r"(subject\.)?(needs_|demand_)\w+\(")
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.ImportFrom)
 
 
@@ -79,6 +82,12 @@ class _Inliner(ast.NodeTransformer):
             return node.body if node.test.value else node.orelse
         return node
 
+    def visit_If(self, node: ast.If) -> Any:
+        self.generic_visit(node)
+        if isinstance(node.test, ast.Constant):
+            return node.body if node.test.value else node.orelse
+        return node if node.body or node.orelse else None
+
     def visit_For(self, node: ast.For) -> Any:
         self.generic_visit(node)
         return _unrolled(node.body, node.target, node.iter) or node
@@ -96,6 +105,8 @@ class _Inliner(ast.NodeTransformer):
         )
 
     def visit_Expr(self, node: ast.Expr) -> Any:
+        if _GUARD.match(ast.unparse(node)):
+            return None
         self.generic_visit(node)
         statements = self._written_out(node.value, is_expression=False)
         return on_line(statements, node.lineno) if statements else node
@@ -201,7 +212,7 @@ def message_for(case: Case, failure: Failure, side: Side[Any] | None = None) -> 
         before = ["...", *before[2:]]
     story = "; ".join([*before, last]).replace(":; ", ": ")
     used = {node.id for s in statements for node in ast.walk(s) if isinstance(node, ast.Name)}
-    given = [f"{', '.join(case.wrap)} wrapped"] * bool(case.wrap)
+    given = [f"{', '.join(case.wrap)} wrapped"] if case.wrap else []
     for name, value in case.inputs.items():
         if isinstance(value, Value) and value.remark:
             given.append(f"{name} {value.remark}")
@@ -209,6 +220,22 @@ def message_for(case: Case, failure: Failure, side: Side[Any] | None = None) -> 
             given.append(f"{name} = {value.source}")
     given += [f"{name} {value}" for name, value in case.setting.items()]
     return f"{'with ' + ' and '.join(given) + ', ' if given else ''}{story} {finding.message}"
+
+
+def source_of(case: Case) -> str:
+    """The text of the program, as it was written."""
+    program = case.program
+    return program.source if isinstance(program, Fragment) else _text_of(program)
+
+
+@functools.cache
+def _text_of(function: Any) -> str:
+    return ast.unparse(definition_of(function).body)  # type: ignore[arg-type]
+
+
+def failing_statement(case: Case, failure: Failure) -> str:
+    statements = statements_of(case)
+    return (_steps(statements, failing_line(statements, failure)) or [""])[-1]
 
 
 def _steps(body: list[ast.stmt], line: int) -> list[str]:

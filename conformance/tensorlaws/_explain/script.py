@@ -1,13 +1,16 @@
 """Turn a failing case into a script that a maintainer could have typed.
 
-The script has one function, ``run``, which is the program up to its failure. What differs between
-the subject and plain torch is a parameter of it.
+The program, up to its failure, becomes a function ``run``. What differs between the subject and
+plain torch is a parameter of it. A single call is written out for each side instead, and ``tidy``
+then removes the functions that the script can do without.
 """
 
 import ast
+import copy
 import enum
 import inspect
 import itertools
+import re
 import sys
 import textwrap
 from types import ModuleType
@@ -16,7 +19,10 @@ from typing import Any
 import torch
 
 from tensorlaws._core.case import Case, Evaluated, Fragment, Group, Value
+from tensorlaws._core.compare import Seen
+from tensorlaws._core.lane import ACCELERATORS, script_lines
 from tensorlaws._core.runner import execute
+from tensorlaws._core.syntax import Renamer
 from tensorlaws._core.trial import Failure, Source, Trial
 from tensorlaws._explain.definitions import (
     CannotStandAlone,
@@ -33,8 +39,9 @@ from tensorlaws._explain.listing import (
     statements_of,
     without_unused,
 )
+from tensorlaws._explain.tidy import tidied
 
-# How a script reads each aspect of a result. ``values`` gives a plain tensor.
+# How a script reads each aspect of a result.
 _ASPECTS = {
     "type": "type({})",
     "keys": "set({})",
@@ -43,18 +50,20 @@ _ASPECTS = {
     "value": "{}",
     "strides": "[s for s, n in zip({0}.stride(), {0}.shape) if n > 1]",
     "storage offset": "{}.storage_offset()",
-    "unwrapped shape": "values({}).shape",
-    "unwrapped dtype": "values({}).dtype",
-    "signs": "values({}).signbit().tolist()",
+    "values": "{}",
+    "unwrapped shape": "{}.shape",
+    "unwrapped dtype": "{}.dtype",
+    "signs": "{}.signbit().tolist()",
 }
+_OF_PLAIN_VALUES = ("values", "unwrapped shape", "unwrapped dtype", "signs")
 
 _IN_A_CHILD = """\
-if sys.argv[1:] == ['child']:  # the fault ends or hangs the process, so another one watches
+if sys.argv[1:] == ['child']:
     faulthandler.dump_traceback_later({seconds:g}, exit=True)
 {check}
     sys.exit(42)
 status = subprocess.call([sys.executable, __file__, 'child'])
-assert status == 42, f'the process ended early, with status {{status}}'"""
+assert status == 42, f'the call ended or hung its process, with status {{status}}'"""
 
 _ON_RANKS = """\
 def on_rank(rank, folder):
@@ -80,11 +89,13 @@ class _Writer:
         self.trial, self.case, self.failure = trial, case, failure
         self.definitions = Definitions(adapter)
         plain = trial.side(trial, case, True)
-        self.draws = plain.may_draw
+        self.draws, self._may_have_nan = plain.may_draw, True
         if case.rules.oracle and not failure.died and not case.ranks:
-            execute(plain)  # its names may depend on what it met, such as rounding
+            seen = execute(plain).seen  # its names may depend on what it met, such as rounding
+            self._may_have_nan = not all(_is_without_nan(each) for _, each in seen) or not seen
             unused = torch.Generator().manual_seed(trial.torch_seed + 1).get_state()
-            self.draws = trial.lane.name != "cpu" or not torch.get_rng_state().equal(unused)
+            self.draws = not torch.get_rng_state().equal(unused)
+            self.draws |= trial.lane.name in ACCELERATORS  # whose generator was not watched
         self.side = trial.side(trial, case, False)
         self.own = self.side.script_names()
         self.plain = plain.script_names()
@@ -106,25 +117,90 @@ class _Writer:
         definitions.define("torch", torch)
         definitions.add_adapters_effects()
         program, result = self._program()
-        body = self._inputs(program)
-        run = f"def run({', '.join(self.parameters)}):\n{textwrap.indent(body, '    ')}"
-        check = self._check(result)
+        built, rest = self._building(), self._wrapping_and_running(program)
+        if result == "{}" and (call := self._single_call(program)):
+            code = "\n".join([*built, *self._called_on_both(call)])
+        else:
+            body = textwrap.indent("\n".join([*built, rest]), "    ")
+            heading = f"def run({', '.join(self.parameters)}):"
+            code = f"{heading}\n{body}\n\n{self._watched(self._check(result))}"
+        setup = self._lane_setup("\n".join([*definitions.statements, code]))
+        code = tidied("\n\n".join([*definitions.statements, code]))
+        return "\n\n".join(filter(None, [self._imports(), setup, code]))
+
+    def _watched(self, check: str) -> str:
+        """The check, in the processes that it needs."""
+        indented = textwrap.indent(check, "    ")
         if self.failure.died or self.failure.error == "SystemExit":
-            seconds = self.trial.profile.timeout
-            check = _IN_A_CHILD.format(seconds=seconds, check=textwrap.indent(check, "    "))
             self._import("faulthandler", "subprocess", "sys")
-        elif self.case.ranks:
-            check = _ON_RANKS.format(ranks=self.case.ranks, check=textwrap.indent(check, "    "))
+            return _IN_A_CHILD.format(seconds=self.trial.profile.timeout, check=indented)
+        if self.case.ranks:
             self._import("tempfile")
+            return _ON_RANKS.format(ranks=self.case.ranks, check=indented)
+        return check
+
+    def _lane_setup(self, code: str) -> str:
+        """What an accelerator's lane sets for its process, without which results would differ."""
+        counts_memory = "memory_allocated" in code or "fail_allocation" in code
+        lines = script_lines(self.trial.lane.name, counts_memory)
+        if lines and counts_memory:
+            self._import("os")
+            self._define("device")
+            statements = self.definitions.statements
+            [device] = [line for line in statements if line.startswith("device = ")]
+            statements.remove(device)
+            lines.insert(0, device)
+        return "\n".join(lines)
+
+    def _imports(self) -> str:
+        definitions = self.definitions
         imports = _joined(sorted(definitions.imports, key=lambda line: (line[0] == "f", line)))
         if definitions.folders:
             paths = f"import sys\n\nsys.path += {list(definitions.folders)}"
             imports = [paths, *(line for line in imports if line != "import sys")]
-        why = ", and ".join(definitions.remarks)
-        remarks = [f"# This script cannot stand alone: {why}."] * bool(why)
-        return (
-            "\n\n".join(["\n".join(remarks + imports), *definitions.statements, run, check]) + "\n"
-        )
+        if why := ", and ".join(definitions.remarks):
+            imports.insert(0, f"# This script cannot stand alone: {why}.")
+        return "\n".join(imports)
+
+    def _single_call(self, program: list[ast.stmt]) -> ast.expr | None:
+        """The program's one expression, if both sides can compute it from the same inputs."""
+        call = program[0].value if isinstance(program[0], ast.Return) else None
+        if call is None or not self._compares or self.parameters != ["wrap"]:
+            return None
+        is_simple = not (self.draws or self.helpers or self.case.ranks or "context" in self.own)
+        inputs = [self.case.inputs[name] for name in names_in(call) & self.case.inputs.keys()]
+        writes = re.search(r"_\(|__\(|\bout=|\binplace=", ast.unparse(call))
+        if not is_simple or writes or not all(isinstance(value, Value) for value in inputs):
+            return None
+        is_copied = "copy_" in self.plain["wrap"].text  # to keep a view's layout, with its rounding
+        return None if is_copied or "lift" in self.own else call
+
+    def _called_on_both(self, call: ast.expr) -> list[str]:
+        """Plain torch goes first, since a faulty subject may write to what it has wrapped."""
+        assert self.failure.difference is not None
+        wrap = [name for name in self.case.wrap if name in names_in(call)]
+        names = {name: f"wrapped_{name}" if len(wrap) > 1 else "wrapped" for name in wrap}
+        rounds = "unwrap" in self.plain["wrap"].text
+        self._define("wrap")
+        if rounds:
+            self._define("unwrap")
+
+        def given(form: str) -> str:
+            parts = {n: ast.parse(form.format(new), mode="eval").body for n, new in names.items()}
+            return ast.unparse(Renamer(parts).visit(copy.deepcopy(call)))
+
+        path = self.failure.difference.path
+        lines = [f"{new} = wrap({name})" for name, new in names.items()]
+        lines.append(f"want = ({given('unwrap({})') if rounds else ast.unparse(call)}){path}")
+        lines.append(f"got = ({given('{}')}){path}")
+        return lines + self._assertion(may_be_wrapped=self._may_give_wrapped(call))
+
+    def _may_give_wrapped(self, call: ast.expr) -> bool:
+        """A call that also takes plain tensors, and gives one, will do so when mended too."""
+        if not names_in(call) & (self.case.inputs.keys() - {*self.case.wrap}):
+            return True
+        seen = execute(self.side).seen
+        return not seen or getattr(seen[-1][1], "wrapped", True)
 
     def _import(self, *modules: str) -> None:
         self.definitions.imports |= dict.fromkeys(f"import {module}" for module in modules)
@@ -223,20 +299,25 @@ class _Writer:
             self._define(name)
         return value.text
 
-    def _inputs(self, program: list[ast.stmt]) -> str:
-        """The body of ``run``: the inputs as a run builds them, and then the program."""
+    def _building(self) -> list[str]:
+        """The statements that build the inputs, as a run does."""
+        inputs = self.case.inputs.items()
+        sources = {name: self._built(value) for name, value in inputs if isinstance(value, Value)}
+        lines = [f"{name} = {source}" for name, source in sources.items() if name != source]
+        if any("torch.rand" in line for line in lines):
+            lines.insert(0, f"torch.manual_seed({self.trial.torch_seed})")
+        return lines
+
+    def _wrapping_and_running(self, program: list[ast.stmt]) -> str:
         case, used = self.case, names_in(ast.Module(program, []))
-        values = {name: value for name, value in case.inputs.items() if isinstance(value, Value)}
-        built = [f"torch.manual_seed({self.trial.torch_seed})"] * bool(values)
-        built += [f"{name} = {self._built(value)}" for name, value in values.items()]
-        built = [line for line in built if line != "device = device"]  # the script's own
         lines = []
-        for name in values:
+        for name, value in case.inputs.items():
             step = "wrap" if name in case.wrap else None if name in case.raw else "lift"
-            if step in self.own:
+            if isinstance(value, Value) and step in self.own:
                 self._provide(step)
                 lines.append(f"{name} = {step}({name})")
-        lines += [f"torch.manual_seed({self.trial.torch_seed + 1})"] * self.draws
+        if self.draws:
+            lines.append(f"torch.manual_seed({self.trial.torch_seed + 1})")
         for name, value in case.inputs.items():
             if isinstance(value, Fragment):
                 self.definitions.need_all(ast.parse(value.definition), value.names)
@@ -252,7 +333,7 @@ class _Writer:
         body = "\n".join([*lines, ast.unparse(ast.fix_missing_locations(statements))])
         if "context" in self.own:
             body = f"with context():\n{textwrap.indent(body, '    ')}"
-        return "\n".join([*built, body])
+        return body
 
     def _built(self, value: Value) -> str:
         tree = ast.parse(value.source)
@@ -287,30 +368,42 @@ class _Writer:
                 parts = "got if isinstance(got, (tuple, list)) else [got]"
                 return f"got = {own}\nfor part in {parts}:\n    values(part)"
             return own
-        if found.in_own_run:
-            lines = [f"got, want = {own}"]
-            lines += [f"got, want = got{found.path}, want{found.path}"] * bool(found.path)
-        else:
+        if not found.in_own_run:
             lines = [f"got = {own}{found.path}", f"want = {self._call(result, True)}{found.path}"]
-        form = "values({})" if found.aspect == "values" else _ASPECTS.get(found.aspect)
-        form = form or f"{{}}.{found.aspect}"
-        right = form.replace("values({})", "{}").format("want")
-        if "values(" in form and "values" in self.own and not found.in_own_run:
+        elif found.path:
+            lines = [f"got, want = {own}", f"got, want = got{found.path}, want{found.path}"]
+        else:
+            lines = [f"got, want = {own}"]
+        return "\n".join(lines + self._assertion(may_be_wrapped=not found.in_own_run))
+
+    def _assertion(self, may_be_wrapped: bool) -> list[str]:
+        """The statements that compare ``got`` with ``want``."""
+        found, lines = self.failure.difference, []
+        assert found is not None
+        if found.aspect in _OF_PLAIN_VALUES and may_be_wrapped and "values" in self.own:
             self._define("values")
-            came = form.format("got")
-        else:
-            came = form.replace("values({})", "{}").format("got")
+            lines.append("got = values(got)")
+        form = _ASPECTS.get(found.aspect, f"{{}}.{found.aspect}")
+        came, right = form.format("got"), form.format("want")
         if found.aspect == "values" or found.rtol:
-            bounds = f"rtol={found.rtol:.2g}, atol={found.atol:.2g}, equal_nan=True"
+            options = [f"rtol={found.rtol:.2g}", f"atol={found.atol:.2g}"]
+            if self._may_have_nan:
+                options.append("equal_nan=True")
             # Devices are an aspect of their own, and ``values`` may give a copy on the host.
-            bounds += ", check_device=False" * (found.in_own_run or self.trial.lane.name != "cpu")
-            bounds += ", check_dtype=False" * found.in_own_run
-            lines.append(f"torch.testing.assert_close({came}, {right}, {bounds})")
-        elif len(came) > 30:
-            lines += [f"got = {came}", f"want = {right}", "assert got == want, (got, want)"]
-        else:
-            lines.append(f"assert {came} == {right}, ({came}, {right})")
-        return "\n".join(lines)
+            if found.in_own_run or self.trial.lane.name != "cpu":
+                options.append("check_device=False")
+            if found.in_own_run:
+                options.append("check_dtype=False")
+            return [*lines, f"torch.testing.assert_close({came}, {right}, {', '.join(options)})"]
+        if len(came) > 30:
+            lines += [f"got = {came}", f"want = {right}"]
+            came, right = "got", "want"
+        return [*lines, f"assert {came} == {right}, ({came}, {right})"]
+
+
+def _is_without_nan(seen: Any) -> bool:
+    values = seen.values if isinstance(seen, Seen) else None
+    return values is not None and values.is_floating_point() and not values.float().isnan().any()
 
 
 class _Unpaired(ast.NodeTransformer):

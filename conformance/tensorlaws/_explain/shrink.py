@@ -1,6 +1,8 @@
 """Make a drawn case that failed as small as it can be, while it has the same fault."""
 
 import contextlib
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,9 +25,17 @@ class _SameFault(Exception):
 
 
 def shrink(
-    trial: Trial[Any], case: Case, failure: Failure, complete: Callable[[Case], Case]
+    trial: Trial[Any],
+    case: Case,
+    failure: Failure,
+    complete: Callable[[Case], Case],
+    deadline: float = math.inf,
+    judge: Callable[[Trial[Any], Case], Failure | None] = judge,
 ) -> tuple[Case, Failure]:
-    """The smallest case of the same strategy that has the same cause, and how it fails."""
+    """The smallest case of the same strategy that has the same cause, and how it fails.
+
+    No new case runs once ``time.monotonic()`` has passed ``deadline``.
+    """
     assert case.origin is not None
     strategy, data = case.origin
     cause = cause_of(trial, case, failure).cause
@@ -41,8 +51,10 @@ def shrink(
 
     def attempt(other: Case) -> None:
         nonlocal smallest
+        other.origin = case.origin  # a cause is sought in another way for a case that was drawn
         if complete(other).id not in outcomes:
-            outcomes[other.id] = same_fault(other) if len(outcomes) < limit else None
+            may_run = len(outcomes) < limit and time.monotonic() < deadline
+            outcomes[other.id] = same_fault(other) if may_run else None
         if came := outcomes[other.id]:
             smallest = other, came  # Hypothesis ends by running its smallest example again
             raise _SameFault

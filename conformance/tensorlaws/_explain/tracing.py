@@ -11,10 +11,22 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 from tensorlaws._core.findings import Frame, is_own_code
 from tensorlaws._kinds.tensor.traits import is_own_file
 
 Line = tuple[CodeType, int]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """How a handler's outcome differs from plain torch's."""
+
+    aspect: str  # "values", "dtype", "state", "strides", "aliasing", or "writes" to an operand
+    ignored: str | None  # the arguments without which plain torch has the same outcome
+    is_lazy: bool  # an operand has a conj or neg bit
+    is_finite: bool  # no operand holds NaN or an infinity
 
 
 @dataclass(eq=False)
@@ -28,16 +40,20 @@ class Activation:
     lines: list[int] = field(default_factory=list)
     callees: list["Activation"] = field(default_factory=list)
     raised: bool = False
-    gave_bool: bool = False
-    departure: str | None = None  # the aspect in which its result is not plain torch's
+    result_type: type | None = None
+    mismatch: Mismatch | None = None
 
     def all_lines(self) -> set[Line]:
         own = {(self.code, line) for line in self.lines}
         return own.union(*(callee.all_lines() for callee in self.callees))
 
 
-# Given an op and its arguments before it runs, gives a function that judges its result.
-Watcher = Callable[[Any, Any, Any], Callable[[Any], str | None] | None]
+# Given an op and its arguments before it runs, gives a function that judges its result or error.
+Watcher = Callable[[Any, Any, Any], Callable[[Any], Mismatch | None] | None]
+
+
+def name_of(op: Any) -> str:
+    return str(getattr(op, "__name__", "")).partition(".")[0]
 
 
 @contextmanager
@@ -67,24 +83,26 @@ def traced(
         in_call |= is_own_code(program.co_filename)  # all of a user's law is its call
         activation = active[frame] = Activation(code, op, in_call)
         is_entry = parent is None or (op is not None and not _is_handling(op, stack, active))
-        judge = watcher(*dispatched) if is_entry and dispatched else None
+        call = dispatched or (_overridden(frame, kind) if is_entry else None)
+        judge = watcher(*call) if is_entry and call else None
         if parent is not None and caller is not None and not is_entry:
             activation.looked_up = op is not None or _was_looked_up(frame, caller)
             parent.callees.append(activation)
-        is_unwinding = False
+        error: BaseException | None = None  # that is on its way out of the function
 
         def on_event(frame: FrameType, event: str, argument: Any) -> Any:
-            nonlocal is_unwinding
+            nonlocal error
             if event == "line":
                 activation.lines.append(frame.f_lineno)
             elif event == "exception":
-                is_unwinding = True
+                error = argument[1]
             elif event == "return":
                 del active[frame]
-                activation.raised = is_unwinding and argument is None
-                activation.gave_bool = isinstance(argument, bool)
-                if judge and not activation.raised and argument is not NotImplemented:
-                    activation.departure = judge(argument)
+                activation.raised = error is not None and argument is None
+                activation.result_type = type(argument)
+                if judge and argument is not NotImplemented:
+                    activation.mismatch = judge(error if activation.raised else argument)
+                error = None  # its traceback would keep the case's tensors alive
                 if is_entry:
                     entries.append(activation)
             return on_event
@@ -119,6 +137,22 @@ def _dispatched(frame: FrameType) -> tuple[Any, Any, Any] | None:
     return (op, args, kwargs or {}) if is_hook else None
 
 
+def _overridden(frame: FrameType, kind: type) -> tuple[Any, Any, Any] | None:
+    """The method of ``torch.Tensor``, arguments and keywords, if the class overrides it here."""
+    names, rest, keywords, values = inspect.getargvalues(frame)
+    method = getattr(torch.Tensor, frame.f_code.co_name, None)
+    is_op = hasattr(torch.ops.aten, frame.f_code.co_name.strip("_")) and callable(method)
+    if not (is_op and names and isinstance(values.get(names[0]), kind)):
+        return None
+    count = frame.f_code.co_argcount
+    args = (*(values[name] for name in names[:count]), *values.get(rest or "", ()))
+    return (
+        method,
+        args,
+        {name: values[name] for name in names[count:]} | values.get(keywords or "", {}),
+    )
+
+
 def _is_handling(op: Any, stack: list[FrameType], active: dict[FrameType, Activation]) -> bool:
     """Whether the op has merely been passed on to a base class."""
     ops = (active[caller].op for caller in stack if caller in active)
@@ -149,7 +183,7 @@ class Handler:
 
 def handler_of(entry: Activation, general: set[Line]) -> Handler:
     """The function or the branch that dealt with an entry's op."""
-    op_name = getattr(entry.op, "__name__", "").partition(".")[0].strip("_") or None
+    op_name = name_of(entry.op).strip("_") or None
     activation = entry
     while True:
         # The hook itself may call a handler by name. What a handler calls by name is its helper.
@@ -159,7 +193,7 @@ def handler_of(entry: Activation, general: set[Line]) -> Handler:
             for callee in activation.callees
             if callee.looked_up or name in callee.code.co_name.split("_")
             if callee.all_lines() - general
-            if entry.gave_bool or not callee.gave_bool  # a test that leads to the handler
+            if entry.result_type is bool or callee.result_type is not bool  # not a mere test
         ]
         if not chosen:
             break

@@ -1,10 +1,16 @@
-"""Failures grouped by what causes them: one bug, one entry."""
+"""Failures grouped by what causes them, and ranked by harm: one bug, one entry."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 
-from tensorlaws._core.result import Result
+from tensorlaws._core.law import JOB_PREFIX
+from tensorlaws._core.result import FAULTS, Result
 from tensorlaws._report.model import grouped, label, severity
+
+# The worst first: wrong values, a process that dies or hangs, an exception, and metadata that
+# changes no value. The last is for what fails a run and is no fault, such as a required op.
+HARMS = ("values", "death", "error", "metadata", "none")
+_HARM_OF_VERDICT = {"wrong": "values", "crash": "error"}  # for reports that were saved without it
 
 
 @dataclass(frozen=True)
@@ -21,8 +27,17 @@ class Cause:
         return "stale" if self.head.verdict == "pass" else self.head.verdict
 
     @property
+    def harm(self) -> str:
+        return min(map(_harm_of, self.results), key=HARMS.index)
+
+    @property
     def blame(self) -> str | None:
         return next((result.blame for result in self.results if result.blame), None)
+
+    @property
+    def advice(self) -> str | None:
+        """The head's alone: what mends or excuses another result may not do so for the cause."""
+        return self.head.advice
 
     @property
     def scripted(self) -> Result | None:
@@ -33,6 +48,12 @@ class Cause:
     def others(self) -> list[str]:
         """The other laws and ops that it makes fail."""
         return list(dict.fromkeys(map(label, self.results)))[1:]
+
+    @property
+    def jobs(self) -> list[str]:
+        """The ``works_with`` jobs that it breaks."""
+        laws = {result.law for result in self.results if result.law.startswith(JOB_PREFIX)}
+        return sorted(law.removeprefix(JOB_PREFIX) for law in laws)
 
     @property
     def lanes(self) -> list[str]:
@@ -50,18 +71,54 @@ def cause_key(result: Result) -> tuple[str, str]:
 
 
 def by_cause(results: Iterable[Result]) -> list[Cause]:
-    """Silent wrong answers first, then those with the widest reach.
+    """Those that break a job first, then by harm, and then those with the widest reach.
 
     Nothing depends on the order of the results, so shards and workers change nothing.
     """
-    groups = grouped(sorted(results, key=_simplicity), cause_key)
-    return sorted(map(Cause, groups.values()), key=_urgency)
+    return sorted(_grouped(_with_further_causes(results)), key=_urgency)
+
+
+def inherited(results: Iterable[Result]) -> list[Cause]:
+    """What a sound class of the same sort fails too, with the deaths first."""
+    found = (each for result in results for each in (result, *result.also))
+    causes = _grouped(result for result in found if result.verdict == "inherited")
+    return sorted(causes, key=lambda cause: (cause.harm != "death", _urgency(cause)))
+
+
+def only(result: Result, causes: Collection[str | None]) -> Result:
+    """The result as it would be shown if its cases had no other causes than these."""
+    kept = [each for each in (result, *result.also) if each.cause in causes]
+    if not kept:
+        return result
+    shown = ("verdict", "message", "cause", "blame", "harm", "advice", "script", "repro")
+    return replace(result, also=kept[1:], **{name: getattr(kept[0], name) for name in shown})
+
+
+def _with_further_causes(results: Iterable[Result]) -> Iterator[Result]:
+    for result in results:
+        yield result
+        for other in result.also:
+            if other.verdict in FAULTS and result.verdict == "known":
+                yield replace(other, verdict="known", fails=False)
+            elif other.verdict in FAULTS:
+                yield other
+
+
+def _grouped(results: Iterable[Result]) -> list[Cause]:
+    return [Cause(alike) for alike in grouped(sorted(results, key=_simplicity), cause_key).values()]
+
+
+def _harm_of(result: Result) -> str:
+    return result.harm if result.harm in HARMS else _HARM_OF_VERDICT.get(result.verdict, "none")
 
 
 def _simplicity(result: Result) -> tuple[object, ...]:
-    return result.complexity, severity(result), result.device, result.law, result.op or ""
+    where = result.device, result.law, result.op or "", result.cause or ""
+    return result.complexity, severity(result), *where
 
 
 def _urgency(cause: Cause) -> tuple[object, ...]:
-    worst = min(map(severity, cause.results))
-    return worst, severity(cause.head), cause.head.subject, -len(cause.results)
+    """A wrong offset may give wrong values in the end, but a dropped bias does so at once."""
+    head = cause.head
+    harms = HARMS.index(cause.harm), HARMS.index(_harm_of(head))
+    return not cause.jobs, *harms, severity(head), head.subject, -len(cause.results)

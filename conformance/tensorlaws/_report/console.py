@@ -3,11 +3,19 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
-from typing import TextIO
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
 
 from tensorlaws._core.errors import UsageError
-from tensorlaws._report.text import one_line, printable
+from tensorlaws._core.result import Result
+from tensorlaws._report.causes import by_cause, cause_key
+from tensorlaws._report.text import (
+    ENTRIES_IN_FULL,
+    describe_briefly,
+    describe_in_a_line,
+    one_line,
+    printable,
+)
 
 
 def silence(stream: TextIO) -> None:
@@ -36,23 +44,50 @@ def show(text: str) -> None:
         raise UsageError(f"the report could not be printed: {error.strerror}") from error
 
 
-@contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[[str, bool], None]]:
-    """Gives a function to call with a line for each finished step, and whether the step failed.
+class Progress:
+    """Call it with a line for each finished step, and whether the step failed."""
 
-    A terminal shows a bar, and keeps the lines of the steps that failed. A log gets every line.
-    """
+    def __init__(self, total: int, bar: Any = None) -> None:
+        self._total, self._bar = total, bar
+        self._finished = 0
+        self._shown: set[tuple[str, str]] = set()
+
+    def __call__(self, line: str, failed: bool) -> None:
+        self._finished += 1
+        if self._bar is None:
+            say(f"[{self._finished}/{self._total}] {one_line(line)}")
+            return
+        if failed and not self._shown:  # once findings are shown, they say more
+            self._keep(one_line(line))
+        self._bar.update(self._bar.task_ids[0], advance=1, description=one_line(line))
+
+    def found(self, results: Iterable[Result]) -> None:
+        """Show each cause of these results that fails the run, and has not been shown yet."""
+        for cause in by_cause(result for result in results if result.fails):
+            if cause_key(cause.head) not in self._shown:
+                self._shown.add(cause_key(cause.head))
+                is_early = len(self._shown) <= ENTRIES_IN_FULL
+                self._keep(describe_briefly(cause) if is_early else describe_in_a_line(cause))
+
+    def _keep(self, text: str) -> None:
+        if self._bar is None:
+            say(text)
+        else:
+            self._bar.console.print(text, style="red", soft_wrap=True)
+
+
+@contextlib.contextmanager
+def progress(total: int) -> Iterator[Progress]:
+    """A terminal shows a bar, with what has failed above it. A log gets a line for every step."""
     if sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-        with _bar(total) as advance:
-            yield advance
-        return
-    numbers = iter(range(1, total + 1))
-    yield lambda line, failed: say(f"[{next(numbers)}/{total}] {one_line(line)}")
+        with _bar(total) as bar:
+            yield Progress(total, bar)
+    else:
+        yield Progress(total)
     say("")
 
 
-@contextlib.contextmanager
-def _bar(total: int) -> Iterator[Callable[[str, bool], None]]:
+def _bar(total: int) -> Any:
     from rich import console, progress, table  # only a terminal pays for the import
 
     last_line = table.Column(no_wrap=True, overflow="ellipsis", ratio=1)
@@ -66,13 +101,5 @@ def _bar(total: int) -> Iterator[Callable[[str, bool], None]]:
         transient=True,
         expand=True,
     )
-    task = bar.add_task("", total=total)
-
-    def advance(line: str, failed: bool) -> None:
-        if failed:
-            bar.console.print(one_line(line), style="red", soft_wrap=True)
-        bar.update(task, advance=1, description=one_line(line))
-
-    with bar:
-        yield advance
-    say("")
+    bar.add_task("", total=total)
+    return bar

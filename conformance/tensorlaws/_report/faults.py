@@ -8,6 +8,7 @@ from tensorlaws._core.law import all_laws
 from tensorlaws._core.result import FAULTS, Result
 from tensorlaws._report import symptoms
 from tensorlaws._report.baseline import FAILS, UNJUDGED, standing
+from tensorlaws._report.causes import only
 from tensorlaws._report.model import counted, first_few, job_of
 from tensorlaws._report.pairing import Pairing
 
@@ -102,7 +103,10 @@ class Faults:
                 return
             verdict = min((result.outcomes[case] for case in worse), key=FAULTS.index)
             result = replace(result, verdict=verdict, fails=True)
-        (self.new if worse else self.excused).append(result)
+        if worse:
+            self.new.append(only(result, {cause_of.get(case) for case in worse}))
+        else:
+            self.excused.append(result)
         if worse and record and record.standing in (*FAULTS, "known"):
             moves = Counter(worse.values()).items()
             words = ", ".join(f"{counted(n, 'case')} went {move}" for move, n in moves)

@@ -2,35 +2,50 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tensorlaws._core.lane import LANES
 from tensorlaws._core.law import all_laws, family
-from tensorlaws._report import text
+from tensorlaws._report import text, works_with
+from tensorlaws._report.causes import by_cause
 from tensorlaws._report.judgement import Judgement
+from tensorlaws._report.model import Report
 
 # GitHub drops a step's summary if it is over 1 MiB.
 MOST_ENTRIES = 40
 LONGEST_ENTRY = 2000  # characters
+LONGEST_DETAIL = 400  # of a job
 
 
 def summary(judgement: Judgement) -> str:
     head, *rows = judgement.report.table()
+    faults = [text.describe_cause(cause, judgement.worse) for cause in by_cause(judgement.failing)]
+    earlier = "baseline" if judgement.compared else "last run"
     sections = {
-        "New faults" if judgement.compared else "Faults": text.describe_causes(judgement),
-        "Changes from the baseline": [text.describe_change(c) for c in judgement.changes],
+        "New faults" if judgement.compared else "Faults": faults,
+        f"Changes from the {earlier}": [text.describe_change(c) for c in judgement.changes],
         "Errors in tensorlaws": text.describe_suite_errors(judgement.report),
         "Not checked": judgement.gaps,
         "Notes": judgement.notes,
+        "Not caused by the subject": text.describe_inherited(judgement.report),
         "Ops to write next": text.describe_missing_ops(judgement.report),
+        "Not reached": text.describe_unreached(judgement.report),
     }
     parts = [
         f"## tensorlaws: {judgement.headline}",
+        *_jobs(judgement.report),
         *(f"### {title}\n\n{_block(entries)}" for title, entries in sections.items() if entries),
         _table(head, ([_literal(cell) for cell in row] for row in rows)),
         *map(_literal, judgement.report.settings()),
     ]
     return "\n\n".join(parts) + "\n\n"
+
+
+def _jobs(report: Report) -> Iterator[str]:
+    for (subject, lane), rows in itertools.islice(works_with.table(report).items(), MOST_ENTRIES):
+        yield f"### What {_literal(subject)} works with, on {_literal(lane)}"
+        cells = ((row.job, row.status, row.detail[:LONGEST_DETAIL]) for row in rows)
+        yield _table(("job", "status", "why"), ([*map(_literal, row)] for row in cells))
 
 
 def _literal(words: str) -> str:

@@ -1,16 +1,16 @@
 """The report as one HTML page, with no scripts and nothing to fetch."""
 
+import textwrap
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
 from tensorlaws._core.law import all_laws, family
 from tensorlaws._core.result import Result
-from tensorlaws._report import model, scripts
-from tensorlaws._report.causes import Cause, by_cause, cause_key
+from tensorlaws._report import model, scripts, text, works_with
+from tensorlaws._report.causes import Cause, by_cause, cause_key, inherited
 from tensorlaws._report.judgement import Judgement
 from tensorlaws._report.model import grouped, severity
-from tensorlaws._report.text import printable
 
 # An op that passes some law is supported, whatever other laws could not try it.
 _OP_ORDER = ("wrong", "crash", "known", "inherited", "pass", "unsupported", "not_exercised")
@@ -69,7 +69,8 @@ def to_html(judgement: Judgement) -> str:
     )
     environment.filters |= {"label": model.label, "counted": model.counted}
     environment.filters |= {"versions": model.list_versions, "first_few": model.first_few}
-    environment.filters |= {"unsigned": scripts.unsigned}
+    environment.filters |= {"unsigned": scripts.unsigned, "gist": text.gist}
+    environment.filters["dedent"] = textwrap.dedent
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     report = judgement.report
     everything = _Group(report.results)
@@ -79,14 +80,20 @@ def to_html(judgement: Judgement) -> str:
     old = by_cause(result for result in admitted if cause_key(result) not in shown)
     numbers = {cause_key(cause.head): number for number, cause in enumerate(new + old, 1)}
     environment.filters["number"] = lambda cause: numbers[cause_key(cause.head)]
+    statements = {law.id: law.statement for law in all_laws().values()}
+    statements |= {result.law: result.statement for result in report.results if result.statement}
     page = environment.from_string(source).render(
         judgement=judgement,
         report=report,
         new=new,
         old=old,
         subjects=everything.by("subject"),
-        families=sorted(everything.by("family")),
-        missing_ops=report.missing_ops(),
-        statements={law.id: law.statement for law in all_laws().values()},
+        inherited=inherited(report.results),
+        jobs=works_with.table(report),
+        entry_of={r.key: numbers[cause_key(r)] for r in report.results if cause_key(r) in numbers},
+        missing_ops=works_with.ops_to_write(report),
+        statements=statements,
+        harm_words=text.HARM_WORDS,
+        what_it_blocks=text.what_it_blocks,
     )
-    return printable(page) + "\n"
+    return text.printable(page) + "\n"

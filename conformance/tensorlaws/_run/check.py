@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 
 from tensorlaws import _targets
 from tensorlaws._core.result import Result
-from tensorlaws._report import console, paths, text
+from tensorlaws._report import console, paths
 from tensorlaws._report.baseline import Baseline
-from tensorlaws._report.causes import cause_key
 from tensorlaws._report.changes import differences
 from tensorlaws._report.model import Report, Shard, tally
 from tensorlaws._report.publish import Publisher
@@ -72,7 +71,6 @@ def _run(
     found: dict[Job, list[Result]], report: Report, options: Options, baseline: Baseline | None
 ) -> bool:
     """Fill in each job's results as they come. False if ``-x`` has cut the run short."""
-    shown: set[tuple[str, str]] = set()
     unfinished = len(found)
     news = run_jobs(most_telling_first(list(found)), options.workers)
     with console.progress(len(found)) as advance, contextlib.closing(news):
@@ -83,11 +81,7 @@ def _run(
             if is_finished:
                 unfinished -= 1
                 advance(_line_for(job, results), any(result.suite_error for result in results))
-            for result in failing:
-                if result.fails and cause_key(result) not in shown:
-                    shown.add(cause_key(result))
-                    [result] = paths.portable([result], _targets.files_of([job.target]))
-                    console.say(text.describe_failures([result]))
+            advance.found(paths.portable(failing, _targets.files_of([job.target])))
             if failing and options.stops_at_fault and unfinished:
                 return False
     return True

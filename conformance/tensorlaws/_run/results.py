@@ -17,7 +17,7 @@ from tensorlaws._explain.cause import cause_of
 from tensorlaws._explain.listing import message_for
 from tensorlaws._explain.location import Location
 from tensorlaws._private.fresh_memory import filled_with_nan
-from tensorlaws._run.examples import Example, with_example
+from tensorlaws._run.examples import Example, with_examples
 
 MAX_DEATHS_OF_AN_OP = 3  # each costs a new process, so the op's other cases are then left out
 _PRECEDENCE = ("wrong", "crash", "inherited", "pass", "unsupported", "not_exercised")
@@ -46,12 +46,10 @@ def results_of(
         yield replace(blank, message="no case fits the subject")
     found = list(done)
     for op, cases in list(by_op.items())[len(done) :]:
-        result, example = _result(law, trial, replace(blank, op=op), list(cases.values()))
-        if law.is_users and example and result.verdict == "not_exercised":
-            _demand_that_plain_torch_runs(law, trial, example)
-        found.append(
-            with_example(law, trial, result, example, found, scripts) if example else result
-        )
+        result, examples = _result(law, trial, replace(blank, op=op), list(cases.values()))
+        if law.is_users and result.verdict == "not_exercised":
+            _demand_that_plain_torch_runs(law, trial, examples[0])
+        found.append(with_examples(law, trial, result, examples, found, scripts))
         trial.announce(None)
         yield found[-1]
 
@@ -67,8 +65,8 @@ def _demand_that_plain_torch_runs(law: Law, trial: Trial[Any], example: Example)
 
 def _result(
     law: Law, trial: Trial[Any], blank: Result, cases: list[Case]
-) -> tuple[Result, Example | None]:
-    """The verdict on an op's cases and, unless it is a pass, the simplest case that shows it."""
+) -> tuple[Result, list[Example]]:
+    """The verdict on an op's cases, and those of them that do not pass."""
     outcomes = dict.fromkeys((case.id for case in cases), "not_exercised")
     causes: dict[str, list[str]] = {}
     missing: Counter[str] = Counter()
@@ -94,11 +92,9 @@ def _result(
     result = replace(blank, verdict=verdict, cases=ran, outcomes=outcomes, causes=causes)
     faults = [example for name in FAULTS for example in examples.get(name, [])]
     result = replace(result, missing_ops={**missing}, symptoms=_symptoms(law, trial, faults))
-    if verdict != "pass":
-        return result, min(examples[verdict], key=lambda example: example.location.complexity)
-    if refused := counts["unsupported"]:
+    if verdict == "pass" and (refused := counts["unsupported"]):
         result = replace(result, message=f"{refused} of the cases were refused")
-    return result, None
+    return result, [example for alike in examples.values() for example in alike]
 
 
 def _symptoms(law: Law, trial: Trial[Any], faults: list[Example]) -> dict[str, Symptom]:

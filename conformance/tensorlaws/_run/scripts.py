@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 import tempfile
+import textwrap
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,11 +32,14 @@ def checked_script(trial: Trial[Any], case: Case, failure: Failure, result: Resu
         _demand_failure(trial, script, failure)
     except CannotStandAlone as reason:
         script = _rerun(trial, result, str(reason))
-    heading = "  ".join(filter(None, (result.verdict.upper(), result.subject, result.law)))
-    # Python reads an encoding from a comment in the first two lines, so no user's text goes there.
-    lines = ["This script fails while the fault is there.", "", heading, result.message]
-    printable = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in "\n".join(lines))
-    return "".join(f"# {line}".rstrip() + "\n" for line in "".join(printable).split("\n")) + script
+    return script + _comment(result.message)
+
+
+def _comment(message: str) -> str:
+    """It goes last: Python would read an encoding from a user's text in the first two lines."""
+    lines = (line for part in message.split("\n") for line in textwrap.wrap(part, 98))
+    spelled = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+    return "".join(f"# {line}\n" for line in spelled)
 
 
 def _demand_failure(trial: Trial[Any], script: str, failure: Failure) -> None:
@@ -74,12 +78,16 @@ def _run(script: str, seconds: float) -> Iterator[str | None]:
 def _rerun(trial: Trial[Any], result: Result, reason: str) -> str:
     place, name = _targets.split(trial.target)
     place = Path(os.path.relpath(place)).as_posix() if place.endswith(".py") else place
-    options = [f"{place}:{name}", "--law", result.law, "--device", trial.lane.name]
-    options += ["--seed", str(trial.seed), "--profile", trial.profile.name, "--no-scripts"]
-    options += [f"--op={result.op}"] * (result.op is not None)
+    options = [f"{place}:{name}", "--law", result.law, "--device", trial.lane.name, "--no-scripts"]
+    if trial.profile.name == "explore":  # it tries the failures that it has kept first
+        options = ["explore", *options, "--max-time", "30"]
+    else:
+        options = ["check", *options, "--seed", str(trial.seed), "--profile", trial.profile.name]
+        if result.op is not None:
+            options.append(f"--op={result.op}")
     return (
         f"# This script cannot stand alone: {ascii(reason)[1:-1]}.\n"
         "# So it has tensorlaws run the case, from the folder in which that ran before.\n"
         f"import subprocess\nimport sys\n\noptions = {options!a}\n"
-        "sys.exit(subprocess.call([sys.executable, '-m', 'tensorlaws', 'check', *options]))\n"
+        "sys.exit(subprocess.call([sys.executable, '-m', 'tensorlaws', *options]))\n"
     )
