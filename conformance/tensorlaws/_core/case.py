@@ -185,6 +185,8 @@ class Case:
     promises: tuple[str, ...] = ()  # a subject that waives any of these does not run the case
     ops: tuple[str, ...] = ()  # the ops in it whose tolerances count, beside ``op``
     eager: Eager | None = None
+    # The call that the program starts with, alone. If that is refused, this case is not run.
+    first_call: Callable[[], "Case"] | None = None
     # Tried only because the class overrides the op. Its pass is not kept in a baseline, which would
     # take the case for lost once the override is gone.
     is_extra: bool = False
@@ -226,7 +228,7 @@ class Case:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ranks get a case without the closures that only its worker needs."""
-        closures = ("eager", "simpler", "origin", "batch")
+        closures = ("eager", "first_call", "simpler", "origin", "batch")
         sent = (f.name for f in fields(self) if f.init)
         return Case, tuple(None if name in closures else getattr(self, name) for name in sent)
 

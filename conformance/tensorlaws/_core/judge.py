@@ -17,6 +17,8 @@ def judge(trial: Trial[Any], case: Case) -> Failure | None:
     for promise in case.promises:
         if promise in waives:
             return Failure(Waived(f"waives {promise}: {waives[promise]}", message_is_complete=True))
+    if refusal := _refusal_of_first_call(trial, case):
+        return refusal
     if case.batch is not None:
         if settled := _before_batch(trial, case, case.batch):
             return settled
@@ -33,6 +35,15 @@ def judge(trial: Trial[Any], case: Case) -> Failure | None:
     if first is not failures[0] or first.hung or not case.rules.inheritable:
         return first
     return _unless_inherited(trial, case, [failure for failure in failures if failure.is_fault])
+
+
+def _refusal_of_first_call(trial: Trial[Any], case: Case) -> Failure | None:
+    if case.first_call is None:
+        return None
+    failure = remembered(trial, call := case.first_call())
+    if failure is None or failure.verdict != "unsupported" or failure.in_reading:
+        return None
+    return replace(failure, shown_by=call)
 
 
 def _failures(trial: Trial[Any], case: Case) -> list[Failure]:

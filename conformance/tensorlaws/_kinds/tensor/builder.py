@@ -241,6 +241,10 @@ class CaseBuilder:
             fields["raw"] = (*fields.get("raw", ()), "device")
         return Case(inputs, wrap, is_extra=call.is_extra, **fields)
 
+    def unless_refused(self, call: Call, wrap: tuple[str, ...], **fields: Any) -> Case:
+        """As ``case``, for a program in which the call is refused if it is refused alone."""
+        return self.case(call, wrap, first_call=lambda: self.alone(call, wrap), **fields)
+
     def alone(self, call: Call, wrap: tuple[str, ...], **fields: Any) -> Case:
         """The call itself: its result, or what it writes."""
         program: Program = call_alone

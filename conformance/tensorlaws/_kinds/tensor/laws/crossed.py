@@ -1,5 +1,6 @@
 """Every call of the catalog meets every layout, size, value and way of sharing, in pairs."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -83,7 +84,8 @@ def special_values(cases: CaseBuilder) -> Iterator[Case]:
                     **{name: replace(operand, pattern=pattern, described=described)}
                 )
                 for wrap in _wraps(cases, other, name):
-                    yield cases.varied(other, call, wrap, rules=Rules(signs=True))
+                    usual = functools.partial(cases.alone, call, wrap)
+                    yield cases.varied(other, call, wrap, rules=Rules(signs=True), first_call=usual)
 
 
 def into_own_operand(call: Op, x: Tensor) -> Yields:

@@ -1,5 +1,6 @@
 """Strides, storage offsets and aliasing are those of plain torch."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -110,6 +111,7 @@ def _call_then_write(cases: CaseBuilder, lines: list[str], cause: str | None) ->
                     promises=("in-place",),
                     ops=(write.op,),
                     simpler=simpler.copy,
+                    first_call=functools.partial(cases.alone, call, ("x",)),
                     cause=cause or f"{call.op}, then a write",
                 )
 

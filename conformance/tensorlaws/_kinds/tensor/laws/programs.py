@@ -18,7 +18,7 @@ from tensorlaws._inputs.calls import (
     op_of,
     plain_result,
 )
-from tensorlaws._inputs.operands import Operand, in_each_layout
+from tensorlaws._inputs.operands import Layout, Operand, in_each_layout
 from tensorlaws._kinds.tensor.builder import (
     CaseBuilder,
     nothing_fits,
@@ -89,7 +89,7 @@ class Sequence(SeveralCalls):
 
 
 def _case(cases: CaseBuilder, sequence: Sequence, op: str | None, wrap_all: bool) -> Case:
-    steps = sequence.steps
+    steps, start = sequence.steps, sequence.tensors["x"]
     wrap_all = wrap_all or cases.adapter.unwrap is None
     others = [n for n, t in sequence.operands.items() if wrap_all and n != "x" and cases.accepts(t)]
     views = [index for index, step in enumerate(steps) if step.line in _VIEWS]
@@ -109,10 +109,16 @@ def _case(cases: CaseBuilder, sequence: Sequence, op: str | None, wrap_all: bool
                     yield cases.alone(call, cases.main_positions(call)[0 if wrap_all else -1])
         # Whether a call gives a view or a copy depends on its operand's strides.
         rules = Rules(strides=through_view and "strides" not in cases.adapter.waives)
-        yield wrapping_of({"x": sequence.tensors["x"]}, ("x",), rules)
+        yield wrapping_of({"x": start}, ("x",), rules)
+
+    def first_call() -> Case:
+        call = build(steps[0].line, start.shape, start.dtype)
+        return cases.alone(call, cases.positions(call)[0] if wrap_all else ("x",))
 
     ops = tuple(step.call.op for step in steps)
     fields: dict[str, Any] = {"promises": promises, "ops": ops, "cause": cause, "simpler": simpler}
+    if start.layout == Layout():  # in another layout, the subject may take what it refuses here
+        fields["first_call"] = first_call
     return Case(sequence.operands, ("x", *others), op, sequence, **fields)
 
 

@@ -34,18 +34,6 @@ from tensorlaws._laws import law
 Cases = Callable[[CaseBuilder], Iterator[Case]]
 
 
-def every_call(cause: str) -> Cases:
-    """Each call, with x alone wrapped and with all. The program gets ``written`` to look at too."""
-
-    def listed(cases: CaseBuilder) -> Iterator[Case]:
-        for call in cases.each(cases.everything):
-            inputs = {"written": Group(call.writes)}
-            for wrap in cases.main_positions(call):
-                yield cases.case(call, wrap, inputs=inputs, cause=cause)
-
-    return listed
-
-
 def _float_calls(cases: CaseBuilder) -> Iterator[Call]:
     """The calls that give one tensor of floats, from such an x."""
     for call, result in filter(None, map(giving_one_tensor, cases.each(cases.pure))):
@@ -110,7 +98,13 @@ def inference_mode(call: Op, written: list[Tensor]) -> Yields:
     yield written
 
 
-@law("dispatch.autocast", every_call("autocast"), lanes=WITH_DATA, when=has_data)
+def _every_call(cases: CaseBuilder) -> Iterator[Case]:
+    for call in cases.each(cases.everything):
+        for wrap in cases.main_positions(call):
+            yield cases.case(call, wrap, inputs={"written": Group(call.writes)}, cause="autocast")
+
+
+@law("dispatch.autocast", _every_call, lanes=WITH_DATA, when=has_data)
 def autocast(subject: TensorSide, call: Op, written: list[Tensor]) -> Yields:
     """Under autocast an op gives the dtype and the values that plain torch gives."""
     with torch.autocast(subject.device.type, dtype=torch.bfloat16):
@@ -233,7 +227,8 @@ def _as_weight(
 ) -> Iterator[Case]:
     for call in cases.each(cases.everything):
         given = {"written": Group(call.writes), **inputs}
-        yield cases.case(call, cases.as_weight(call), program=program, inputs=given, cause=cause)
+        wrap = cases.as_weight(call)
+        yield cases.unless_refused(call, wrap, program=program, inputs=given, cause=cause)
 
 
 @law(
@@ -275,10 +270,8 @@ def defaults(cases: CaseBuilder) -> Iterator[Case]:
 
 
 def _under_modes(cases: CaseBuilder) -> Iterator[Case]:
-    for call in cases.each(cases.everything):
-        for mode in (PassingDispatchMode, PassingFunctionMode):
-            inputs: dict[str, Any] = {"written": Group(call.writes), "mode": mode}
-            yield cases.case(call, cases.as_weight(call), inputs=inputs, cause=mode.__name__)
+    for mode in (PassingDispatchMode, PassingFunctionMode):
+        yield from _as_weight(cases, mode.__name__, mode=mode)
 
 
 @law("dispatch.modes", _under_modes, binds_requires=False)
