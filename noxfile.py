@@ -128,7 +128,8 @@ def asv_continuous(session: nox.Session) -> None:
     if len(named) > 2:
         session.error("give at most two commits, BASE and HEAD, and then asv's options")
     commits = [*named, *["main", "HEAD"][len(named) :]]
-    hashes = str(session.run("git", "rev-parse", *commits, external=True, silent=True)).split()
+    peeled = [f"{name}^{{commit}}" for name in commits]  # a tag has a hash of its own
+    hashes = str(session.run("git", "rev-parse", *peeled, external=True, silent=True)).split()
     if len(set(hashes)) == 1:
         session.error(f"{' and '.join(commits)} are one commit, and asv measures commits only")
     # asv exits 1 for a slower time, and 2 even if only the base fails. So the gate decides.
@@ -136,7 +137,7 @@ def asv_continuous(session: nox.Session) -> None:
     summary = os.environ.get("GITHUB_STEP_SUMMARY")
     options = ["--summary", summary] if summary else []
     install(session)  # the gate is that of `tensorlaws bench`
-    session.run("python", "scripts/bench_gate.py", *commits, *options)
+    session.run("python", "scripts/bench_gate.py", *hashes, *options)
 
 
 @nox.session(name="asv-publish")

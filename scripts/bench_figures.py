@@ -22,6 +22,7 @@ from asv_benchmarks._workload import Timed
 
 from tensorlaws._bench.text import duration, figure
 from tensorlaws._bench.timing import Ratio
+from tensorlaws._core.lane import machine_has_gpu
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 SECONDS = 3  # for each row of times
@@ -45,7 +46,8 @@ def trackers(kind: type) -> list[str]:
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """As asv runs a case. sim, once installed, would slow all later ones."""
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    can_fork = sys.platform == "linux" and not machine_has_gpu()
+    context = multiprocessing.get_context("fork" if can_fork else "spawn")
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(function, *arguments).result()
 

@@ -276,6 +276,9 @@ def main(argv: list[str] | None = None) -> int:
         summary = json.loads(path.read_bytes()) if path.exists() else summary
         if summary["machine"] != probe["machine"]:
             raise refuse(f"{args.out} holds results of other hardware or versions: change --out")
+        for part in args.parts:
+            if part not in summary["parts"] and (report := report_of(part, args)).exists():
+                raise refuse(f"{report} is not of an earlier run of this script: change --out")
         write_json(path, summary)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise refuse(f"cannot use {path} ({error!r}): change --out") from error

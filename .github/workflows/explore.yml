@@ -36,9 +36,10 @@ jobs:
           path: .hypothesis
           key: explore-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: explore-
+      # GitHub signals only a step's shell. With `exec`, a cancelled search still writes its report.
       - name: Explore with a new seed
         run: >-
-          .nox/check/bin/tensorlaws explore tensorlaws_impl.subjects -n 4
+          exec .nox/check/bin/tensorlaws explore tensorlaws_impl.subjects -n 4
           --max-time 1800 --seed "$GITHUB_RUN_NUMBER"
           --json reports/report.json --html reports/report.html --summary "$GITHUB_STEP_SUMMARY"
       # actions/cache alone saves only after a success, when there is no new failure to keep.

@@ -58,12 +58,13 @@ jobs:
           python-version: "3.12"
       - id: setup
         run: python -m pip install nox && nox -s check --install-only
+      # GitHub signals only a step's shell, so the shell makes way with `exec`.
       # conformance/tests/test_gpu_run.py runs the lines that call gpu_run.py, on sim.
       - name: Judge the reference on cuda
-        run: .nox/check/bin/python scripts/gpu_run.py "$PART" --shard "$SHARD" --minutes 45 --out reports
+        run: exec .nox/check/bin/python scripts/gpu_run.py "$PART" --shard "$SHARD" --minutes 45 --out reports
       - name: Test on cuda
         if: ${{ !cancelled() && steps.setup.outcome == 'success' && matrix.shard == 1 }}
-        run: .nox/check/bin/python scripts/gpu_run.py tests --minutes 30 --out reports
+        run: exec .nox/check/bin/python scripts/gpu_run.py tests --minutes 30 --out reports
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() && steps.setup.outcome == 'success' }}
         with:
@@ -97,7 +98,7 @@ jobs:
           path: reports
       - run: python -m pip install nox && nox -s check --install-only
       - name: Join the shards
-        run: .nox/check/bin/python scripts/gpu_run.py merge --out reports --summary "$GITHUB_STEP_SUMMARY"
+        run: exec .nox/check/bin/python scripts/gpu_run.py merge --out reports --summary "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:

@@ -153,7 +153,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--workload", action="append", metavar="GLOB", help="run only the workloads that match")
     add("--timeout", type=_seconds, metavar="SECONDS", help="the time that one step may take")
     _add_outputs(bench, _BENCH_OUTPUTS)
-    add("--baseline", type=_file, metavar="FILE", help="fail if a count rose since this --json")
+    add("--baseline", type=_file, metavar="FILE", help="fail if it costs more than in this JSON")
 
     laws = command("laws", "list every law")
     laws.set_defaults(run=_laws)

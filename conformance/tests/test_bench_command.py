@@ -189,6 +189,25 @@ def test_a_run_that_is_stopped_keeps_what_it_measured(bench, monkeypatch, reques
     assert Path("whole.json").read_bytes() == whole
 
 
+def test_a_run_that_is_stopped_as_it_starts_leaves_no_stale_page(bench, monkeypatch):
+    Path("bench.html").write_text("<!doctype html><title>tensorlaws bench</title>OK")
+    monkeypatch.setattr(command, "plan", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert bench(WATCHED, "--html", "bench.html")[0] == 143
+    assert "PARTIAL" in Path("bench.html").read_text()
+
+
+def test_the_figures_of_the_first_release_still_gate(bench):
+    """The sample's count of calls is that of one Python and one torch, so it is set aside."""
+    saved = json.loads((SUBJECTS.parent / "samples" / "bench-format-1.json").read_bytes())
+    for row in saved["benchmarks"]:
+        del row["counts"]["python_calls"]
+    Path("old.json").write_text(json.dumps(saved))
+    assert bench(WATCHED, *TWO, "--baseline", "old.json")[0] == 0
+    for trouble, words in [("copies", "COSTS MORE"), ("is slow", "SLOWER")]:
+        status, out, _ = bench(WATCHED, *TWO[:2], "--baseline", "old.json", trouble=trouble)
+        assert (status, words in out) == (1, True)
+
+
 @pytest.mark.parametrize("option", ["--json", "--html", "--trace"])
 def test_no_output_replaces_a_file_of_the_users(bench, option):
     Path("mine.py").write_text("x = 1\n")

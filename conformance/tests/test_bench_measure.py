@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import time
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ def test_the_reference_is_right_on_each_small_workload(name, lane):
     subject = getattr(subjects, name)
     for workload in workloads_for(subject, lane.name).values():
         if "large" not in workload.name:
-            measure.checked(subject, workload, lane)
+            measure.check_again(subject, measure.checked(subject, workload, lane))
 
 
 def engine_workloads():
@@ -82,14 +83,22 @@ def test_a_workload_without_a_ratio_says_why(lane, monkeypatch, options, name, v
     assert words in benchmark.message
 
 
-def test_an_engine_that_goes_wrong_once_it_has_learned_is_not_timed(lane):
+@pytest.mark.parametrize(
+    ("name", "wrong_from", "words"),
+    [
+        ("transformer.token", 4, "step 4"),
+        ("hooks.resident.backward", 9, "once it had been timed"),
+        ("experts.token", 9, "once it had been timed"),
+    ],
+)
+def test_an_engine_that_goes_wrong_once_it_has_learned_is_not_timed(lane, name, wrong_from, words):
     def manage(module, device, budget):
-        passes = []
-        module.register_forward_hook(lambda m, x, y: passes.append(0) or y * (len(passes) < 4))
+        passes = itertools.count(1)
+        module.register_forward_hook(lambda m, x, y: y * (next(passes) < wrong_from))
         return module
 
-    benchmark = measured(OffloadSubject(name="late", manage=manage), "transformer.token", lane)
-    assert (benchmark.verdict, benchmark.message[:6]) == ("wrong", "step 4")
+    benchmark = measured(OffloadSubject(name="late", manage=manage), name, lane)
+    assert (benchmark.verdict, benchmark.message[: len(words)]) == ("wrong", words)
 
 
 def remembering(key, after=0):
@@ -126,6 +135,38 @@ def test_a_subclass_that_reuses_a_result_is_not_timed(lane, name, key):
 
     benchmark = measured(adapt(wrap=lambda t: t.as_subclass(Stale)), name, lane)
     assert (benchmark.verdict, benchmark.ratio) == ("wrong", None)
+
+
+@pytest.mark.parametrize("op", ["mul_", "copy_"])
+def test_a_write_that_is_skipped_once_warm_is_not_timed(lane, op):
+    calls = itertools.count()
+
+    class Lazy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is getattr(torch.Tensor, op) and next(calls) >= 6:
+                return args[0]
+            return super().__torch_function__(func, types, args, kwargs)
+
+    benchmark = measured(adapt(wrap=lambda t: t.as_subclass(Lazy)), f"{op}.small", lane)
+    assert (benchmark.verdict, benchmark.message[:22]) == ("wrong", "once it had been timed")
+
+
+def test_a_right_cache_of_results_is_timed_on_new_inputs(lane):
+    remember = remembering(lambda x, weight: (id(weight), id(x), x._version))
+
+    class Caching(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            run = super().__torch_function__
+            if func is not torch.nn.functional.linear:
+                return run(func, types, args, kwargs)
+            return remember(lambda *args: time.sleep(0.002) or run(func, types, args), *args)
+
+    benchmark = measured(adapt(wrap=lambda t: t.as_subclass(Caching)), "linear.small", lane)
+    assert benchmark.seconds >= 0.002
+    assert "each timed step got new ones" in benchmark.message
+    assert measured(watched, "linear.small", lane).message == ""
 
 
 @pytest.mark.parametrize("key", KEYS)

@@ -73,7 +73,7 @@ def test_no_run_on_main_is_dropped(path):
 @pytest.mark.sweep
 @pytest.mark.lanes("sim")
 def test_the_workflows_commands_finish_on_sim(tmp_path):
-    judge, test, merge = re.findall(r"run: \S+python scripts/gpu_run.py (.*)", WORKFLOW)
+    judge, test, merge = re.findall(r"run: exec \S+python scripts/gpu_run.py (.*)", WORKFLOW)
     variables = {"PART": "reference", "GITHUB_STEP_SUMMARY": "step.md"}
     for line, shard in [(judge, "1/2"), (judge, "2/2"), (test, ""), (merge, "")]:
         program = [sys.executable, ROOT / "scripts" / "gpu_run.py", *ON_SIM]
@@ -105,6 +105,9 @@ def test_it_goes_on_past_a_part_that_hangs_and_keeps_earlier_parts(run, monkeypa
     def in_this_process(command, seconds, log):
         return "failed" if _cli.main(command[2:]) else "passed"
 
+    probe = gpu_probe.probe("sim")
+    probe["subjects"] |= {"engine": ["tensorlaws_impl.subjects:stateful_tensor"], "tensors": []}
+    monkeypatch.setattr(gpu_run, "probe_lane", lambda lane: probe)
     monkeypatch.setattr(gpu_run, "execute", in_this_process)
     assert run("bench", "engine", "--workload=payload", "--law=state.move", "--op=to_host") == 0
     for name in ("bench.json", "engine.json"):
@@ -140,6 +143,13 @@ def test_a_rehearsal_is_not_mixed_into_the_results_of_a_gpu(run, capsys):
     Path("summary.json").write_text(earlier)
     assert (run("--out=."), Path("summary.json").read_text()) == (2, earlier)
     assert "results of other hardware" in capsys.readouterr().err
+
+
+@pytest.mark.lanes("sim")
+def test_a_file_of_the_users_is_not_replaced(run, capsys):
+    Path("bench.json").write_text("mine")
+    assert (run("--out=."), Path("bench.json").read_text()) == (2, "mine")
+    assert "bench.json is not of an earlier run" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -27,7 +27,6 @@ _OUTPUTS: dict[str, tuple[str, Callable[[gate.Judgement], str]]] = {
 }
 
 
-@signals.raising_stopped()
 def bench(
     targets: Sequence[str],
     lanes: Sequence[str],
@@ -39,22 +38,21 @@ def bench(
     """Returns the exit status. ``paths`` has the files to write, by option."""
     _check_paths(paths, targets, baseline_path)
     baseline = gate.Baseline.read(baseline_path) if baseline_path else None
-    tasks = plan(targets, lanes, workloads)
-    keys = [(task.subject, task.lane, name) for task in tasks for name in task.ops]
-    if baseline:
-        baseline.check_covers(keys)
-    if "--trace" in paths and not any(
-        lane == "sim" and "overlap" in name for _, lane, name in keys
-    ):
-        raise UsageError("--trace needs an overlap workload, which engines have on --device sim")
     earlier = _figures_in(paths.get("--json"))  # any of them can serve as a baseline
     renews = bool(earlier and baseline and outputs.same_file(earlier.path, baseline.path))
-    if earlier and not renews:
-        _refuse_a_part(earlier, keys, workloads)
 
+    tasks: list[Task] = []
     found: dict[Key, Benchmark] = {}
     stopped_by = None
     try:
+        tasks = plan(targets, lanes, workloads)
+        keys = [(task.subject, task.lane, name) for task in tasks for name in task.ops]
+        if baseline:
+            baseline.check_covers(keys)
+        if "--trace" in paths:
+            _demand_a_timeline(keys)
+        if earlier and not renews:
+            _refuse_a_part(earlier, keys, workloads)
         _measure(tasks, timeout or PROFILES["quick"].timeout, baseline, found)
         signals.let_finish()
     except signals.Stopped as stop:
@@ -116,6 +114,11 @@ def _figures_in(path: Path | None) -> gate.Baseline | None:
         return gate.Baseline.read(path)
     except UsageError:  # as after a merge conflict, which writing the file again mends
         return None
+
+
+def _demand_a_timeline(keys: Sequence[Key]) -> None:
+    if not any(lane == "sim" and "overlap" in name for _, lane, name in keys):
+        raise UsageError("--trace needs an overlap workload, which engines have on --device sim")
 
 
 def _refuse_a_part(earlier: gate.Baseline, keys: Sequence[Key], globs: Sequence[str]) -> None:

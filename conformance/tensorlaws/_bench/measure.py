@@ -20,6 +20,7 @@ from tensorlaws._core.subject import KNOWN_KEY, Subject
 # These are the warm-up too. An engine learns the order of its weights from the first steps, and
 # may take another path in later ones. Each variant comes twice, with other values in its inputs.
 CHECKED_STEPS = 4
+TIMED_SEEDS = 1000  # the first; checked steps have smaller ones
 MODELLED_STEPS = 4
 SECONDS = 0.2  # of timing for one workload, unless its fewest rounds take longer
 
@@ -63,6 +64,9 @@ def _compared(subject: Subject, workload: Workload, lane: Lane, beat: Heartbeat)
 def check_again(subject: Subject, pair: Pair, beat: Heartbeat = _nothing) -> None:
     """A subject may take a shortcut once it has seen many calls, and be timed on that."""
     if not pair.job.accumulates:
+        with blaming(subject, "building the workload"):
+            pair.job.restart()
+            pair.plain.restart()
         _compare_steps(subject, pair, beat, is_after_timing=True)
 
 
@@ -124,14 +128,43 @@ def counts(job: Job, lane: Lane) -> tuple[dict[str, int], str]:
 def timed(pair: Pair, lane: Lane, beat: Heartbeat = _nothing) -> dict[str, Any]:
     """The fields of a Benchmark that hold times."""
     jobs = {"subject": pair.job, "plain": pair.plain}
-    times = timing.in_turns(jobs, lane.synchronize, SECONDS, on_round=beat)
+    most_steps, message = timing.MOST_STEPS, ""
+    if _reuses_results(pair.job):
+        jobs = {side: _with_new_inputs(job) for side, job in jobs.items()}
+        most_steps = len(pair.job.variants)
+        message = "it does less for inputs that it has seen, so each timed step got new ones"
+    times = timing.in_turns(jobs, lane.synchronize, SECONDS, on_round=beat, most_steps=most_steps)
     ratio = timing.Ratio.of(times["subject"], times["plain"])
     return {
         "ratio": _rounded(ratio.median),
         "quartiles": (_rounded(ratio.low), _rounded(ratio.high)),
         "seconds": _rounded(statistics.median(times["subject"])),
         "plain_seconds": _rounded(statistics.median(times["plain"])),
+        "message": message,
     }
+
+
+def _reuses_results(job: Job) -> bool:
+    """A cache of results can be right, and repeated steps would then time nothing but the cache."""
+
+    def calls() -> list[int]:
+        with job.context():
+            return [counters.python_calls(job.step) for _ in job.variants]
+
+    repeated = calls()
+    job.change_inputs(TIMED_SEEDS)
+    return min(calls()) > max(repeated)
+
+
+def _with_new_inputs(job: Job) -> Job:
+    """The timer enters a job's context before each sample, and before it reads the clock."""
+    seeds = itertools.count(TIMED_SEEDS + 1)
+
+    def context() -> contextlib.AbstractContextManager[Any]:
+        job.change_inputs(next(seeds))
+        return job.context()
+
+    return dataclasses.replace(job, context=context)
 
 
 def modelled(pair: Pair, workload: Workload) -> dict[str, Any]:

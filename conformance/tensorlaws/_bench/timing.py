@@ -40,6 +40,7 @@ def in_turns(
     seconds: float,
     clock: Clock = time.perf_counter,
     on_round: Callable[[], object] = lambda: None,
+    most_steps: int = MOST_STEPS,
 ) -> dict[Key, list[float]]:
     """The time of a step in each round, for about ``seconds`` in all.
 
@@ -63,7 +64,7 @@ def in_turns(
             first = {key: min(first[key], sample(key, 1)) for key in jobs}
     # All samples are equally long, or the longer ones would lose the core more often.
     length = max(SAMPLE_SECONDS, *first.values())
-    steps = {key: _agreed(round(min(length / first[key], MOST_STEPS))) for key in jobs}
+    steps = {key: _agreed(round(min(length / first[key], most_steps))) for key in jobs}
     rounds = _agreed(int(seconds / sum(steps[key] * first[key] for key in jobs)))
     order = list(jobs)
     times: dict[Key, list[float]] = {key: [] for key in jobs}

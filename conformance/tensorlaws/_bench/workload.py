@@ -58,9 +58,14 @@ class Job:
     variants: Sequence[Variant]
     context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext  # round each step
     comparison: Comparison = field(default_factory=Comparison)  # the plain side's is used
-    # Its results depend on the number of steps so far, as in training. The two sides take different
-    # numbers while they are timed, and cannot be compared after that.
+    # The two sides take different numbers of steps while they are timed. This makes them alike
+    # again. Where nothing can, as in training, the job accumulates, and is not compared after that.
+    restart: Callable[[], object] = lambda: None
     accumulates: bool = False
+
+    def change_inputs(self, seed: int) -> None:
+        for variant in self.variants:
+            variant.change_inputs(seed)
 
     @functools.cached_property
     def steps(self) -> Iterator[Step]:

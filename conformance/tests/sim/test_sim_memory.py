@@ -12,6 +12,15 @@ from tensorlaws.sim import _workspaces
 pytestmark = pytest.mark.lanes("sim")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """torch holds a million objects, which each collection would walk."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture
 def used():
     """Bytes allocated since the test began. Nothing may rely on the cycle collector."""

@@ -75,12 +75,14 @@ def stack(subject: OffloadSubject, device: torch.device, evicting: bool, backwar
         y.sum().backward()
         return y
 
-    def with_gradients(y: Tensor) -> Any:
-        # On several ranks, a parameter and its gradient are shards.
-        readable = "access" not in subject.waives and not subject.ranks
-        return record([y, *(p.grad for p in model.parameters() if readable)])
+    # On several ranks, a parameter and its gradient are shards.
+    compared = [model] if "access" not in subject.waives and not subject.ranks else []
 
-    return Job(variants_on(step, x, read=with_gradients), accumulates=True)
+    def with_gradients(y: Tensor) -> Any:
+        return record([y, *(p.grad for each in compared for p in each.parameters())])
+
+    # Gradients add up, so after timing only the output is compared.
+    return Job(variants_on(step, x, read=with_gradients), restart=compared.clear)
 
 
 def moves(

@@ -58,9 +58,14 @@ def experts(subject: OffloadSubject, device: torch.device) -> Job:
     """Tokens that each use 2 of a layer's 32 experts, with room for a third of the weights."""
     layers = nn.Sequential(*(models.Experts(32, width=32) for _ in range(8)))
     model = engines.manage(subject, layers, device, 1 / 3)
-    tokens = itertools.cycle(engines.drawn(64, 32).to(device))
-    job = engines.inference(lambda: model(next(tokens)))
-    return dataclasses.replace(job, accumulates=True)
+    rows = engines.drawn(64, 32).to(device)
+    tokens = itertools.cycle(rows)
+
+    def restart() -> None:
+        nonlocal tokens
+        tokens = itertools.cycle(rows)
+
+    return dataclasses.replace(engines.inference(lambda: model(next(tokens))), restart=restart)
 
 
 WORKLOADS = [

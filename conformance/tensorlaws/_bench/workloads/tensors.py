@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,10 +34,16 @@ class Operands:
         self._columns = _drawn((*shape[-1:], ROWS[size]), dtype, device)
         self._types: set[type] = set()
         self._inputs: list[Tensor] = []  # the plain tensors that the step takes as they are
+        self._first_values = self.values.clone()  # x may share the memory of values
         self.x = self.hold(self.values)
 
     def variant(self, make: "Maker") -> Variant:
         return Variant(make(self), partial(record, read=self.read), partial(redraw, self._inputs))
+
+    def restart(self) -> None:
+        """Undo what in-place steps have done to ``x``."""
+        torch.manual_seed(0)  # wrap may round at random
+        self.x = self.hold(self._first_values.clone())
 
     def input(self, plain: Tensor) -> Tensor:
         self._inputs.append(plain)
@@ -219,19 +225,22 @@ def _save(operands: Operands) -> Step:
 
 
 def _both_sizes(name: str, make: Maker, op: str, *promises: str) -> list[Workload]:
-    accumulates = op == "mul_"
+    def restart(sets: Sequence[Operands]) -> None:
+        if op in _IN_PLACE_OPS:
+            for operands in sets:
+                operands.restart()
 
     def build(size: str, subject: TensorSubject, device: torch.device) -> Job:
         sets = [Operands(subject, device, size, seed) for seed in range(VARIANTS)]
         with subject.context():
             variants = [operands.variant(make) for operands in sets]
-        return Job(variants, subject.context, accumulates=accumulates)
+        return Job(variants, subject.context, restart=partial(restart, sets))
 
     def plain(size: str, subject: TensorSubject, device: torch.device) -> Job:
         sets = [PlainOperands(subject, device, size, seed) for seed in range(VARIANTS)]
         comparison = max((each.comparison(op) for each in sets), key=lambda each: each.rounding)
         variants = [operands.variant(make) for operands in sets]
-        return Job(variants, comparison=comparison, accumulates=accumulates)
+        return Job(variants, comparison=comparison, restart=partial(restart, sets))
 
     return [
         Workload(f"{name}.{size}", partial(build, size), partial(plain, size), promises, LANES, op)
