@@ -1,5 +1,7 @@
 """Subjects in many versions, which a baseline must tell apart. A trait is a bug or a feature."""
 
+from typing import ClassVar
+
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
@@ -78,41 +80,50 @@ def quantized(*traits, **options):
     )
 
 
-class Passing(torch.Tensor):
-    """It does all as plain torch does, but for the functions and dtypes that it refuses."""
+def refuse(result):
+    raise NotImplementedError
 
-    refused = ()
+
+# What an op may do with its right result. Each is worse than all before it.
+WORSE_AND_WORSE = {
+    "right": lambda result: result,
+    "refuses": refuse,
+    "raises": lambda result: result[None, 0, 0, 0, 0, 0],
+    "a little off": lambda result: result * 1.1,
+    "far off": lambda result: result * -3,
+    "zeros": lambda result: result * 0,
+    "NaN": lambda result: result * torch.nan,
+    "NaN in another dtype": lambda result: (result * torch.nan).double(),
+}
+
+
+class Tampered(torch.Tensor):
+    """It does all as plain torch does, but for the ops in ``changes``."""
+
+    changes: ClassVar = {}
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        change = cls.changes.get(getattr(func, "__name__", ""))
         with torch._C.DisableTorchFunctionSubclass():
-            dtypes = {a.dtype for a in args if isinstance(a, cls)}
-        name = getattr(func, "__name__", "")
-        if name in cls.refused or (
-            name in ("abs", "neg", "add", "mul") and dtypes & {*cls.refused}
-        ):
-            raise NotImplementedError
-        return super().__torch_function__(func, types, args, kwargs)
+            return change(result).as_subclass(cls) if change else result
 
 
-def passing(*refused, **options):
-    Passing.refused = refused
-    return TensorSubject(
-        **{"name": "p", **options},
-        wrap=lambda t: t.as_subclass(Passing),
-        unwrap=lambda t: t.as_subclass(torch.Tensor),
-    )
+def as_subclass(kind, **options):
+    wrap, unwrap = (lambda t: t.as_subclass(kind)), (lambda t: t.as_subclass(torch.Tensor))
+    return TensorSubject(**{"name": "p", **options}, wrap=wrap, unwrap=unwrap)
 
 
-class Copying(torch.Tensor):
-    """torch cannot deep-copy a subclass that lacks ``new_empty``, so it does that itself."""
+def tampered(changes=(), **options):
+    Tampered.changes = dict(changes)
+    return as_subclass(Tampered, **options)
 
+
+class Bare(torch.Tensor):
+    """torch cannot deep-copy a subclass that lacks ``new_empty``."""
+
+
+class Copying(Bare):
     def __deepcopy__(self, memo):
         return self.detach().clone().requires_grad_(self.requires_grad)
-
-
-def copying(*traits):
-    if "no __deepcopy__" in traits:
-        del Copying.__deepcopy__
-    wrap, unwrap = (lambda t: t.as_subclass(Copying)), (lambda t: t.as_subclass(torch.Tensor))
-    return TensorSubject(name="c", wrap=wrap, unwrap=unwrap)

@@ -63,6 +63,8 @@ OTHER_PICKS = pytest.mark.parametrize("other", [{"seed": 1}, {"suite": "later"}]
 def test_every_step_of_one_case_by_a_new_cause(compare, write, was, now):
     """The table of docs/reports.md."""
     worse = {".": "WCiu-", "i": "WC", "u": "WC", "-": "WC", "C": "W", "W": ""}
+    if write is as_format_2:  # another release may have other rules for what it can judge
+        worse["."] = "WCiu"
     judgement = compare([cases(f".{was}")], [cases(f".{now}", cause="fresh")], write=write)
     assert judgement.passes == (now not in worse[was])
 
@@ -90,6 +92,7 @@ def test_every_step_of_one_case_by_a_new_cause(compare, write, was, now):
         ("error,values/2/0.2", "values/2/0.9", None),
         ("values/1/0.2", "error/1/-", None),
         ("death/0/-", "error/1/-", None),
+        ("refusal,values/2/0.2", "values/2/0.9", None),
     ],
 )
 def test_each_change_of_a_symptom(compare, old, new, words):
@@ -173,6 +176,34 @@ def test_format_2_tells_a_narrowed_subject_from_another_draw(compare):
     assert not passes(["b.one"], seeded=False, seed=1)
     assert passes(["b.one"], seeded=True)
     assert not passes(["b.one", "b.two", "b.three"], seeded=True)
+
+
+def test_a_pass_that_was_tried_only_for_an_override_may_go_with_it(compare):
+    with_extra = cases("...", extra=frozenset(["002"]))
+    assert compare([with_extra], [cases("..")], strict=True).passes
+    assert not compare([with_extra], [replace(cases("..u"), extra=with_extra.extra)]).passes
+    assert not compare([cases("..")], [replace(cases("u.."), extra=with_extra.extra)]).passes
+    assert not compare(
+        [cases("..")], [replace(cases("u.."), extra=with_extra.extra)], write=as_format_2
+    ).passes
+
+
+def test_what_could_not_be_judged_is_never_excused(compare):
+    unjudged = cases("--", fails=True, cause="the compiler is disabled")
+    assert compare([unjudged], [unjudged]).failing == [unjudged]
+
+
+def test_a_slow_law_that_the_run_does_not_name_is_not_lost(compare, monkeypatch):
+    law = replace(all_laws()["dispatch.dtypes"], slow=True)
+    monkeypatch.setitem(all_laws(), law.id, law)
+    assert compare([cases("..", law=law.id)], []).passes
+    assert not compare([cases("..", law=law.id)], [], laws=["*", law.id]).passes
+
+
+def test_a_required_op_that_no_case_fits_fails_a_whole_run():
+    run = run_of(FINE, cases("--", "mm"), required={"s": ["mm", "t", "addmm"]})
+    assert judge(run).gaps == ["s requires mm, addmm, but no case of that fits it"]
+    assert judge(replace(run, laws=["a.*"])).passes
 
 
 def test_an_explored_run_is_compared_by_its_causes(compare):

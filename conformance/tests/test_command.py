@@ -150,7 +150,7 @@ def test_a_mend_turns_the_rerun_green_is_named_and_removes_the_script(run):
     status, out, _ = run("check", "new.py", "--failed", "old", "--no-scripts")
     assert (status, script.exists()) == (0, True)
     assert "MENDED  s  recorder.flags  cpu\n  bits: was wrong, now pass" in out
-    assert "1 of the 1 cause that failed before" in out
+    assert "note: mended 1 cause: " in out
     assert run("check", "new.py", "--failed", "old")[0] == 0
     assert list(script.parent.iterdir()) == []
 

@@ -51,6 +51,7 @@ class Result:
     # The IDs of the cases that are wrong or crash, by cause. A cause holds no line number or path.
     causes: dict[str, list[str]] = field(default_factory=dict)
     symptoms: dict[str, Symptom] = field(default_factory=dict)  # of those cases, by ID
+    extra: frozenset[str] = frozenset()  # the IDs of those tried because the class overrides the op
     seeded: bool = False  # the seed picks which cases its law has
     # Of a failing or inherited case: "values", "death" (a segfault or hang), "error" or "metadata".
     harm: str | None = None

@@ -33,6 +33,8 @@ def with_symptom(failures: list[Failure], got: Run, want: Run) -> list[Failure]:
             aspects |= found
             places += 1
             distances += [] if distance is None else [distance]
+    if got.failure:  # once it gets further, as with a new op, its later results would add to this
+        distances = distances[:1]
     # Two digits, as a file keeps it, so that a run compares alike before and after it is saved.
     distance = float(f"{sum(distances):.2g}") if distances else None
     symptom = Symptom(tuple(sorted(aspects)), places, distance)

@@ -30,6 +30,11 @@ def short_id(case: str) -> str:
     return f"{zlib.crc32(case.encode(errors='backslashreplace')) % 16**4:04x}"
 
 
+def usual_cases(result: Result) -> list[str]:
+    """Format 2 is older than the extra cases."""
+    return sorted(result.outcomes.keys() - result.extra)
+
+
 def _digest(ids: Iterable[str]) -> str:
     text = " ".join(sorted(ids))
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:5]
@@ -38,6 +43,10 @@ def _digest(ids: Iterable[str]) -> str:
 class Outcome(NamedTuple):
     verdict: str
     symptom: Symptom | None = None
+    is_extra: bool = False  # a pass that goes, and is no loss, when the class's override goes
+
+
+PASS, EXTRA_PASS = Outcome("pass"), Outcome("pass", is_extra=True)
 
 
 @dataclass(frozen=True)
@@ -52,17 +61,23 @@ class OpRecord:
     @classmethod
     def of(cls, result: Result) -> "OpRecord":
         cases = sorted(result.outcomes)
-        outcomes = (Outcome(result.outcomes[case], result.symptoms.get(case)) for case in cases)
+        outcomes = (
+            EXTRA_PASS
+            if case in result.extra and result.outcomes[case] == "pass"
+            else Outcome(result.outcomes[case], result.symptoms.get(case))
+            for case in cases
+        )
         return cls(standing(result), tuple(outcomes), tuple(map(short_id, cases)))
 
     @property
     def has_a_pass(self) -> bool:
-        return self.standing == "pass" or Outcome("pass") in self.outcomes
+        return PASS in self.outcomes if self.outcomes else self.standing == "pass"
 
-    def outcomes_of(self, cases: Iterable[str]) -> dict[str, Outcome]:
-        """How each of these cases ended, as far as they are known to have been tried."""
-        cases = sorted(cases)
+    def outcomes_of(self, result: Result) -> dict[str, Outcome]:
+        """How each of the result's cases ended, as far as they are known to have been tried."""
+        cases = sorted(result.outcomes)
         if self.digest:
+            cases = usual_cases(result)
             outcomes = self.outcomes or (Outcome(self.standing),) * len(cases)
             same = self.digest == _digest(cases) and len(outcomes) == len(cases)
             return dict(zip(cases, outcomes, strict=True)) if same else {}
@@ -85,7 +100,7 @@ class LawRecord:
         return cls({result.op or "": OpRecord.of(result) for result in results}, causes)
 
     def had_the_cases_of(self, results: Iterable[Result]) -> bool:
-        return self.digest == _digest(f"{r.op}:{case}" for r in results for case in r.outcomes)
+        return self.digest == _digest(f"{r.op}:{case}" for r in results for case in usual_cases(r))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from tensorlaws._core.law import family
 from tensorlaws._core.result import Symptom
 from tensorlaws._report import files
 from tensorlaws._report.baseline import (
+    EXTRA_PASS,
+    PASS,
     STANDINGS,
     Baseline,
     LawRecord,
@@ -29,17 +31,18 @@ from tensorlaws._report.baseline import (
 from tensorlaws._report.fields import Fields, load
 from tensorlaws._report.model import Accepted, Job, Report
 
-_VERDICTS = {
-    ".": "pass",
-    "W": "wrong",
-    "C": "crash",
-    "k": "known",
-    "i": "inherited",
-    "u": "unsupported",
-    "-": "not_exercised",
+_OUTCOMES = {
+    ".": PASS,
+    "+": EXTRA_PASS,
+    "W": Outcome("wrong"),
+    "C": Outcome("crash"),
+    "k": Outcome("known"),
+    "i": Outcome("inherited"),
+    "u": Outcome("unsupported"),
+    "-": Outcome("not_exercised"),
 }
-_LETTERS = {verdict: letter for letter, verdict in _VERDICTS.items()}
-_DIGEST_AND_LETTERS = re.compile(rf"([0-9a-f]+)(?: ([{re.escape(''.join(_VERDICTS))}]+))?|")
+_LETTERS = {outcome: letter for letter, outcome in _OUTCOMES.items()}
+_DIGEST_AND_LETTERS = re.compile(rf"([0-9a-f]+)(?: ([{re.escape(''.join(_OUTCOMES))}]+))?|")
 _SEARCHED = "found by explore"
 _LARGEST_UNPACKED = 2**28  # bytes of one line; that of the full profile has a few million
 
@@ -90,7 +93,7 @@ def _outcomes(law: LawRecord) -> list[list[Any]]:
     return [
         [
             record.standing,
-            "".join(_LETTERS[outcome.verdict] for outcome in record.outcomes),
+            "".join(_LETTERS[each._replace(symptom=None)] for each in record.outcomes),
             {i: str(each.symptom) for i, each in enumerate(record.outcomes) if each.symptom},
         ]
         for _, record in sorted(law.ops.items())
@@ -173,7 +176,7 @@ def _op_of_format_3(ids: str, standing: str, letters: str, symptoms: dict[str, s
     if len(ids) != 4 * len(letters) or standing not in STANDINGS:
         raise ValueError("the two lines come from different runs")
     parsed = {int(i): Symptom.parse(text) for i, text in symptoms.items()}
-    outcomes = (Outcome(_VERDICTS[letter], parsed.get(i)) for i, letter in enumerate(letters))
+    outcomes = (_OUTCOMES[each]._replace(symptom=parsed.get(i)) for i, each in enumerate(letters))
     return OpRecord(standing, tuple(outcomes), tuple(re.findall("....", ids)))
 
 
@@ -196,9 +199,5 @@ def _law_of_format_2(law: Fields) -> LawRecord:
             if not (parts := _DIGEST_AND_LETTERS.fullmatch(text)):
                 raise UsageError(f'{listed.where}: "{op}" is not a digest and its cases\' letters')
             digest, letters = parts.groups(default="")
-            ops[op] = OpRecord(name, _from_letters(letters), digest=digest)
+            ops[op] = OpRecord(name, tuple(_OUTCOMES[each] for each in letters), digest=digest)
     return LawRecord(ops, frozenset(law.words("causes")), law.get("cases", str, type(None)))
-
-
-def _from_letters(letters: Iterable[str]) -> tuple[Outcome, ...]:
-    return tuple(Outcome(_VERDICTS[letter]) for letter in letters)

@@ -9,7 +9,7 @@ from tensorlaws._core.result import FAULTS, Result
 from tensorlaws._report import symptoms
 from tensorlaws._report.baseline import FAILS, UNJUDGED, standing
 from tensorlaws._report.causes import only
-from tensorlaws._report.model import counted, first_few, job_of
+from tensorlaws._report.model import counted, first_few, has_a_pass, job_of
 from tensorlaws._report.pairing import Pairing
 
 # For each way to fail, the earlier standings that excuse it. A crash does not excuse a wrong
@@ -19,6 +19,7 @@ _EXCUSED_BY = {
     "crash": ("wrong", "crash", "known"),
     FAILS: ("wrong", "crash", FAILS),
 }
+_LAWS_OF_ONE_CALL = ("dispatch.own_shapes", "dispatch.opinfo")
 
 
 class _Age(enum.Enum):
@@ -46,7 +47,8 @@ class Faults:
             elif result.fails:
                 record = pairing.record_of(result)
                 is_old = record is not None and record.standing in _EXCUSED_BY[standing(result)]
-                (self.excused if is_old else self.new).append(result)
+                is_judged = result.verdict != "not_exercised"  # as with the compiler disabled
+                (self.excused if is_old and is_judged else self.new).append(result)
 
     def _causes_of_baseline(self, verdict: str) -> set[tuple[str, str]]:
         """Each subject's old causes: all, or those that gave this verdict."""
@@ -126,12 +128,20 @@ class Faults:
             return _Age.NEW, words
         if was in _EXCUSED_BY[now]:
             return _Age.OLD, ""
-        if was == "crash":  # mending a crash lets a case run on, as adding an op does
+        if was != "pass" and self._is_newly_broken_by_itself(result, now):
+            is_old = False
+        elif was == "crash":  # mending a crash lets a case run on, as adding an op does
             is_old = (result.subject, cause) in self._old_wrong_causes
         else:  # with other values, a case can show a bug that it missed
             is_old = has_old_cause and (was in UNJUDGED or not self._pairing.same_values)
         self.reached += is_old
         return _Age.OLD if is_old else _Age.NEW, f"from {was} to {now}"
+
+    def _is_newly_broken_by_itself(self, result: Result, now: str) -> bool:
+        """An op that gets no plain call right has a bug of its own, whichever cause it shares."""
+        record = self._pairing.record_of(result)
+        failed_so = record is not None and record.standing in _EXCUSED_BY[now]
+        return result.law in _LAWS_OF_ONE_CALL and not (failed_so or has_a_pass(result))
 
     def _age_of_untried(self, result: Result, now: str, has_old_cause: bool) -> _Age:
         """Of a fault in a case that the baseline did not try, as far as it knows."""
@@ -142,6 +152,8 @@ class Faults:
             return _Age.OLD if has_old_cause else _Age.UNKNOWN
         if record and not record.ids and record.standing in _EXCUSED_BY[now]:
             return _Age.OLD
+        if record and record.standing == "pass" and not pairing.knows_cases:  # format 1
+            return _Age.NEW
         if has_old_cause and not (record and record.standing == "crash" and now == "wrong"):
             self.reached += 1
             return _Age.OLD
@@ -157,14 +169,14 @@ class Faults:
 
     def _is_added_since(self, result: Result) -> bool:
         """Whether a law that the baseline lacks is new in the suite, and was not just left out."""
-        law, lane = all_laws().get(result.law), result.device
+        law, place = all_laws().get(result.law), (result.subject, result.device)
         if law is None or self._pairing.same_suite:
             return False
-        alike = [
-            each for each in all_laws().values() if each.kind == law.kind and lane in each.lanes
-        ]
-        had = sum((result.subject, lane, each.id) in self._pairing.baseline.jobs for each in alike)
-        return had > len(alike) / 2
+        had = {job[2] for job in self._pairing.baseline.jobs if job[:2] == place}
+        alike = [each for each in all_laws().values() if each.kind == law.kind]
+        if all(each.packed for each in alike if each.id in had):  # no others suit a packed weight
+            alike = [each for each in alike if each.packed] or alike
+        return len(had) > sum(result.device in each.lanes and not each.is_job for each in alike) / 2
 
 
 def _cause_by_case(result: Result) -> dict[str, str]:

@@ -57,6 +57,7 @@ def _row(result: Result) -> dict[str, Any]:
         "missing_ops": result.missing_ops,
         "causes": {cause: " ".join(cases) for cause, cases in result.causes.items()},
         "outcomes": {verdict: " ".join(cases) for verdict, cases in by_verdict.items() if cases},
+        "extra": " ".join(sorted(result.extra)),
         "symptoms": {case: str(symptom) for case, symptom in result.symptoms.items()},
     }
     row = {key: getattr(result, key) for key in _ALWAYS_WRITTEN}
@@ -76,6 +77,7 @@ def _result(row: Fields) -> Result:
             case: verdict for verdict, ids in outcomes.texts().items() for case in ids.split()
         },
         causes={cause: ids.split() for cause, ids in causes.texts().items()},
+        extra=frozenset(row.get("extra", str, default="").split()),
         symptoms=_symptoms(row.inner("symptoms", {})),
         also=[_result(other) for other in row.each_item("also")] if "also" in row.values else [],
         missing_ops={op: missing.get(op, int) for op in missing.values},

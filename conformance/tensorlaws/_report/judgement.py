@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tensorlaws._core.law import family
 from tensorlaws._core.result import Result
 from tensorlaws._report.baseline import UNJUDGED, Baseline
-from tensorlaws._report.causes import by_cause
+from tensorlaws._report.causes import by_cause, cause_key
 from tensorlaws._report.changes import Change, differences, mended
 from tensorlaws._report.model import Report, counted, first_few, grouped, has_a_pass, job_of, label
 
@@ -72,8 +72,8 @@ def judge(
     """``failures`` are those of an earlier report, which the run has tried again."""
     gaps, notes = ([], []) if report.partial else _gaps_and_notes(report, baseline)
     changes = mended(failures, report) if failures else []
-    if failures and changes:
-        notes.append(_what_is_mended(failures, changes))
+    if failures and (gone := list(_what_is_mended(failures, report))):
+        notes.append(f"mended {counted(len(gone), 'cause')}: {first_few(gone, most=8)}")
     if baseline is None:
         return Judgement(
             report, [r for r in report.results if r.fails], gaps, notes, changes=changes
@@ -106,13 +106,14 @@ def _without(results: list[Result], others: list[Result]) -> list[Result]:
     return [result for result in results if result.key not in keys]
 
 
-def _what_is_mended(failures: Report, changes: list[Change]) -> str:
-    keys = {result.key for change in changes for result in change.results}
-    causes = by_cause(result for result in failures.results if result.fails)
-    gone = [cause for cause in causes if all(result.key in keys for result in cause.results)]
-    names = first_few((cause.head.cause or label(cause.head) for cause in gone), most=8)
-    words = f"{len(gone)} of the {counted(len(causes), 'cause')} that failed before no longer do"
-    return f"{words}: {names}" if names else words
+def _what_is_mended(failures: Report, report: Report) -> Iterator[str]:
+    """The causes that no longer show, though all that they made fail was tried again."""
+    tried = {result.key for result in report.results if not result.suite_error}
+    left = {cause_key(cause.head) for cause in by_cause(r for r in report.results if r.fails)}
+    before = by_cause(result for result in failures.results if result.fails)
+    for cause in before:
+        if cause_key(cause.head) not in left and all(r.key in tried for r in cause.results):
+            yield cause.head.cause or label(cause.head)
 
 
 def _gaps_and_notes(report: Report, baseline: Baseline | None) -> tuple[list[str], list[str]]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tensorlaws._core.lane import LANES
+from tensorlaws._core.law import all_laws
 from tensorlaws._core.result import VERDICTS, Result
 from tensorlaws._core.trial import op_matches
 
@@ -84,6 +85,11 @@ class Report:
     def is_one_of_several_shards(self) -> bool:
         return self.shard is not None and self.shard.count > 1
 
+    def asks_for(self, law: str) -> bool:
+        """Whether the run has this law for any subject that it applies to."""
+        is_slow = law in all_laws() and all_laws()[law].slow and self.profile != "full"
+        return any(fnmatch.fnmatch(law, glob) for glob in self.laws if not is_slow or glob != "*")
+
     def unmatched_ops(self) -> list[str]:
         """Only the laws know their ops, so a mistyped --op shows once all of them have run."""
         if self.is_one_of_several_shards or self.partial or self.suite_errors():
@@ -146,11 +152,6 @@ def job_of(result: Result) -> Job:
     return result.subject, result.device, result.law
 
 
-def asks_for(globs: Iterable[str], law: str) -> bool:
-    """Whether a run with these globs has the law, for a subject that it applies to."""
-    return any(fnmatch.fnmatch(law, glob) for glob in globs)
-
-
 def has_a_pass(result: Result) -> bool:
     return result.verdict == "pass" or "pass" in result.outcomes.values()
 
@@ -161,7 +162,7 @@ def no_such_op(name: str, names: Iterable[str] = ()) -> str:
     short = short.partition(".")[0] if "aten" in name else short  # without its overload
     guesses = difflib.get_close_matches(short, list(names), n=1) or [short]
     if guesses == [name]:
-        return f"{name!r} matches no op: ops are named as in the report, such as linear or copy_"
+        return f"{name!r} matches no op: ops are named as in the report, such as linear or addmm"
     return f"{name!r} matches no op: did you mean {guesses[0]!r}? Ops are named as in the report"
 
 

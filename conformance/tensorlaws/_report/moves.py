@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorlaws._core.law import all_laws
 from tensorlaws._core.result import FAULTS, Result
-from tensorlaws._report.baseline import FAILS, UNJUDGED, OpRecord, short_id
+from tensorlaws._report.baseline import FAILS, PASS, UNJUDGED, OpRecord, short_id
 from tensorlaws._report.model import Job, first_few, has_a_pass, job_of
 from tensorlaws._report.pairing import Pairing
 
@@ -54,8 +54,8 @@ def _of_op(pairing: Pairing, result: Result, record: OpRecord) -> Iterator[Move]
     steps = Counter((before[case].verdict, result.outcomes[case]) for case in before)
     for (was, now), count in sorted(steps.items()):
         if was == "pass" and now in _NO_LONGER_PASSING:
-            # Whether plain torch takes a case can depend on its values.
-            if pairing.same_values or now != "not_exercised":
+            # Whether a case can be judged depends on its values, and on the suite's rules.
+            if now != "not_exercised" or (pairing.same_values and pairing.same_suite):
                 yield Move("LOST", result, was, now, 0 if stopped_passing else count)
         elif was in FAULTS and now == "pass" and kind is None:
             left = {cause for each in pairing.jobs[job_of(result)] for cause in each.causes}
@@ -98,7 +98,7 @@ def _passes_not_tried(record: OpRecord, result: Result) -> int:
         return 0
     tried = set(map(short_id, result.outcomes))
     pairs = zip(record.ids, record.outcomes, strict=True)
-    return sum(case not in tried and outcome.verdict == "pass" for case, outcome in pairs)
+    return sum(case not in tried and outcome == PASS for case, outcome in pairs)
 
 
 def _no_longer_accepted(pairing: Pairing, job: Job) -> str:
@@ -122,11 +122,12 @@ def _is_dropped_by_adapter(pairing: Pairing, job: Job, op: str) -> bool:
     subject, lane, law = job
     if job not in pairing.jobs:  # a release may drop a law, but otherwise it no longer applies
         return pairing.same_suite or law in all_laws()
-    if pairing.knows_ids:  # the record of ``accepts`` and the IDs would have shown it
-        return False
+    is_seeded = any(result.seeded for result in pairing.jobs[job])
+    if pairing.knows_ids:  # an adapter that asks for more shifts what a seed picks
+        return not is_seeded and pairing.suite_picks_alike([])
     if pairing.other_settings.keys() & {"torch", "profile"}:  # the op may no longer be on offer
         return False
-    if not any(result.seeded for result in pairing.jobs[job]):
+    if not is_seeded:
         return True
     laws = [name for *place, name in pairing.jobs if place == [subject, lane]]
     if any((subject, name, lane, op) in pairing.before for name in laws):

@@ -18,8 +18,15 @@ the seed does not pick, or from all of the several laws in which it passed.
 from collections.abc import Iterable, Iterator
 
 from tensorlaws._core.result import Result
-from tensorlaws._report.baseline import Baseline, LawRecord, OpRecord, Outcome, deciding
-from tensorlaws._report.model import Job, Report, asks_for, grouped, job_of
+from tensorlaws._report.baseline import (
+    Baseline,
+    LawRecord,
+    OpRecord,
+    Outcome,
+    deciding,
+    usual_cases,
+)
+from tensorlaws._report.model import Job, Report, grouped, job_of
 
 
 class Pairing:
@@ -50,9 +57,9 @@ class Pairing:
             same_cases = law.digest is not None and law.had_the_cases_of(results)
             for result in results:
                 if record := law.ops.get(result.op or ""):
-                    yield result.key, record.outcomes_of(result.outcomes)
+                    yield result.key, record.outcomes_of(result)
                 else:  # format 2 leaves out an op that only refuses
-                    refused = dict.fromkeys(result.outcomes, Outcome("unsupported"))
+                    refused = dict.fromkeys(usual_cases(result), Outcome("unsupported"))
                     yield result.key, refused if same_cases else {}
 
     def record_of(self, result: Result) -> OpRecord | None:
@@ -70,7 +77,7 @@ class Pairing:
             return []
         places = {job[:2] for job in self.jobs}
         absent = (job for job in self.baseline.jobs if job not in self.jobs and job[:2] in places)
-        return [job for job in absent if asks_for(self.report.laws, job[2])]
+        return [job for job in absent if self.report.asks_for(job[2])]
 
     def covered(self) -> list[Job]:
         """The laws of the baseline that the run has an answer for."""

@@ -3,7 +3,7 @@
 from tensorlaws._core.result import Symptom
 
 # Each of these keeps the rest of a result, or of a case, from being compared.
-_HIDING = {"death", "error", "count", "type", "keys", "length", "shape"}
+_HIDING = {"death", "error", "refusal", "check", "count", "type", "keys", "length", "shape"}
 # What is wrong in one of these ways changes no value, and so does less harm than an error.
 _METADATA = {"strides", "storage offset", "requires_grad", "layout"}
 _MUCH_FURTHER = 1.499  # half as far again, whichever way floats round

@@ -16,7 +16,7 @@ from tensorlaws._report.baseline import Baseline, LawRecord
 from tensorlaws._report.causes import by_cause
 from tensorlaws._report.changes import Differences, differences
 from tensorlaws._report.judgement import idle_families, judge, untried_requirements
-from tensorlaws._report.model import Report, asks_for, first_few, has_a_pass, label
+from tensorlaws._report.model import Report, first_few, has_a_pass, label
 from tensorlaws._run.jobs import Description, Job
 from tensorlaws._run.supervisor import supervisor
 
@@ -148,8 +148,9 @@ def _vanished(
     if baseline is None or not jobs:
         return {}
     place, laws = (jobs[0].subject, jobs[0].lane), {job.law for job in jobs}
+    run = Report([], jobs[0].seed, jobs[0].profile, [jobs[0].lane], laws=globs)
     absent = {job: law for job, law in baseline.jobs.items() if job[2] not in laws}
-    return {job: law for job, law in absent.items() if job[:2] == place and asks_for(globs, job[2])}
+    return {job: law for job, law in absent.items() if job[:2] == place and run.asks_for(job[2])}
 
 
 def items_for(jobs: list[Job], globs: list[str], baseline: Baseline | None) -> list[Item]:

@@ -12,7 +12,7 @@ from tensorlaws._core.subject import KNOWN_KEY, Subject
 def admit(subject: Subject, result: Result) -> Result:
     """A failing result as ``known``, if the adapter admits it."""
     for _, op, _, reason in _entries(subject, result.law, result.device):
-        if result.fails and op in (None, result.op):
+        if result.fails and result.verdict != "not_exercised" and op in (None, result.op):
             also = [admit(subject, other) for other in result.also]
             message = f"{reason}: {result.message}"
             return replace(result, verdict="known", fails=False, message=message, also=also)

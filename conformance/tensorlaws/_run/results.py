@@ -46,7 +46,9 @@ def results_of(
         yield replace(blank, message="no case fits the subject")
     found = list(done)
     for op, cases in list(by_op.items())[len(done) :]:
-        result, examples = _result(law, trial, replace(blank, op=op), list(cases.values()))
+        extra = frozenset(case.id for case in cases.values() if case.is_extra)
+        of_op = replace(blank, op=op, extra=extra)
+        result, examples = _result(law, trial, of_op, list(cases.values()))
         if law.is_users and result.verdict == "not_exercised":
             _demand_that_plain_torch_runs(law, trial, examples[0])
         found.append(with_examples(law, trial, result, examples, found, scripts))
