@@ -25,7 +25,7 @@ def run(subject, law, lane="cpu", module="tensorlaws._kinds.tensor.controls", **
 
 
 def each_law(sweeps):
-    for law in all_laws().values():
+    for law in (law for law in all_laws().values() if not law.is_job):  # test_jobs.py has those
         # sim is itself tested against the CPU, so there only the laws that the CPU lacks run.
         lanes = {"cpu", "cuda"} if "cpu" in law.lanes else set(law.lanes)
         if lanes := [lane for lane in lanes if law.applies(controls.plain, lane)]:

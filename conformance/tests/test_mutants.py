@@ -14,10 +14,19 @@ def test_every_law_has_a_mutant():
     assert set(all_laws()) == {mutant.law for _, mutant in MUTANTS}
 
 
+def marks_of(mutant):
+    """A job's script imports its libraries anew. test_jobs.py has these mutants without scripts."""
+    law = all_laws()[mutant.law]
+    return [
+        pytest.mark.lanes(mutant.lane),
+        *([pytest.mark.sweep] if law.slow or law.imports else []),
+    ]
+
+
 @pytest.mark.parametrize(
     ("target", "mutant"),
     [
-        pytest.param(target, m, id=f"{m.law}-{m.subject.name}", marks=pytest.mark.lanes(m.lane))
+        pytest.param(target, m, id=f"{m.law}-{m.subject.name}", marks=marks_of(m))
         for target, m in MUTANTS
     ],
 )

@@ -47,7 +47,7 @@ def lanes_of(subject, law):
         each
         for target, subject in SUBJECTS.items()
         for law in all_laws().values()
-        if (lanes := lanes_of(subject, law))
+        if not law.is_job and (lanes := lanes_of(subject, law))  # test_jobs.py has the jobs
         for each in sample_and_sweep(law, target, law, lanes=lanes, id=f"{subject.name}-{law.id}")
     ],
 )

@@ -57,10 +57,10 @@ class Law:
             subject, "works_with", ()
         )
 
-    def is_left_out(self, subject: Subject, profile: str, globs: Sequence[str]) -> bool:
-        """Whether this is a slow law that neither the subject nor the run asks for."""
-        is_named = any(glob != "*" and fnmatch.fnmatch(self.id, glob) for glob in globs)
-        return self.slow and not (is_named or profile == "full" or self.must_work_for(subject))
+    def is_asked_for(self, globs: Iterable[str], profile: str) -> bool:
+        """Whether a run has this law. In the quick profile, "*" does not stand for a slow one."""
+        needs_naming = self.slow and profile != "full"
+        return any(fnmatch.fnmatch(self.id, g) for g in globs if g != "*" or not needs_naming)
 
     def applies(self, subject: Subject, lane: str) -> bool:
         return (

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tensorlaws._core.law import family
+from tensorlaws._core.law import JOB_PREFIX, family
 from tensorlaws._core.result import Result
 from tensorlaws._report.baseline import UNJUDGED, Baseline
 from tensorlaws._report.causes import by_cause, cause_key
@@ -166,7 +166,9 @@ def idle_families(report: Report, baseline: Baseline | None) -> Iterator[str]:
     empty_before = {
         job for job, law in laws if all(r.standing in UNJUDGED for r in law.ops.values())
     }
-    families = grouped(report.results, lambda r: (r.subject, r.device, family(r.law)))
+    # Jobs need libraries that may be absent. One that has to work fails by itself.
+    others = [result for result in report.results if not result.law.startswith(JOB_PREFIX)]
+    families = grouped(others, lambda r: (r.subject, r.device, family(r.law)))
     for (subject, lane, name), results in families.items():
         idle = all(r.verdict == "not_exercised" and not r.suite_error for r in results)
         if idle and not empty_before.issuperset(map(job_of, results)):

@@ -87,8 +87,9 @@ class Report:
 
     def asks_for(self, law: str) -> bool:
         """Whether the run has this law for any subject that it applies to."""
-        is_slow = law in all_laws() and all_laws()[law].slow and self.profile != "full"
-        return any(fnmatch.fnmatch(law, glob) for glob in self.laws if not is_slow or glob != "*")
+        if own := all_laws().get(law):
+            return own.is_asked_for(self.laws, self.profile)
+        return any(fnmatch.fnmatch(law, glob) for glob in self.laws)
 
     def unmatched_ops(self) -> list[str]:
         """Only the laws know their ops, so a mistyped --op shows once all of them have run."""

@@ -41,15 +41,11 @@ def _is_shown(result: Result) -> bool:
 def _row(result: Result) -> Row:
     status = _STATUSES.get(result.verdict, result.verdict)
     detail = result.message.partition("\n")[0]
-    if status == "blocked" and result.missing_ops:  # those of all of its cases, however many
-        detail = f"lacks {', '.join(sorted(result.missing_ops))}"
-    elif status == "not judged" and detail.startswith(_NOT_INSTALLED):
+    if status == "not judged" and detail.startswith(_NOT_INSTALLED):
         status, detail = _NOT_INSTALLED, detail.partition(": ")[2].partition(", or 'tensorlaws")[0]
     elif result.suite_error:
         detail = "an error in tensorlaws"
-    elif result.verdict in ("wrong", "inherited") and " gave " in detail:
-        detail = "gave " + detail.rpartition(" gave ")[2]  # its entry shows the calls before that
-    elif len(detail) > _DETAIL_LENGTH:
+    elif len(detail) > _DETAIL_LENGTH and not result.missing_ops:  # every op is shown
         detail = detail[:_DETAIL_LENGTH] + "..."
     return Row(result.law.removeprefix(JOB_PREFIX), status, detail, result)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensorlaws import _targets
+from tensorlaws._core.law import all_laws
 from tensorlaws._core.result import Result
 from tensorlaws._report import console, paths
 from tensorlaws._report.baseline import Baseline
@@ -51,7 +52,10 @@ def check(report: Report, options: Options, publisher: Publisher) -> int:
 
 
 def _planned(report: Report, options: Options, publisher: Publisher) -> tuple[Report, list[Job]]:
-    settings = report.lanes, report.laws, report.profile, report.seed, options.timeout, report.ops
+    laws = report.laws
+    if options.failures and "*" in laws:  # a slow law runs only if it is named
+        laws = [*laws, *({r.law for r in options.failures.results} & all_laws().keys())]
+    settings = report.lanes, laws, report.profile, report.seed, options.timeout, report.ops
     whole = plan(options.targets, *settings)
     if options.failures:
         whole = replace(whole, jobs=rerun.narrow(whole.jobs, options.failures))

@@ -55,6 +55,7 @@ class Description(TypedDict):
     name: str
     target: str  # loads it alone
     laws: list[str]  # the IDs of those that apply
+    must_work: list[str]  # those of them that its ``works_with`` names
     libraries: dict[str, str]
     accepted: Accepted
     required: list[str]  # the ops of torch's in its ``requires``
@@ -72,6 +73,7 @@ def describe(target: str, lane: str) -> Iterator[Description]:
             name=subject.name,
             target=own_target,
             laws=laws,
+            must_work=[name for name in laws if every_law[name].must_work_for(subject)],
             libraries=libraries_of(subject),
             accepted=accepted_by(subject, device),
             required=required_torch_ops(subject),

@@ -70,7 +70,8 @@ def parametrize_with_laws(
             jobs = [
                 Job(target, subject.name, law_id, lane, profile, seed, timeout)
                 for law_id in matching(globs, every_law)
-                if every_law[law_id].applies(subject, lane)
+                if (law := every_law[law_id]).applies(subject, lane)
+                and (law.is_asked_for(globs, profile) or law.must_work_for(subject))
             ]
             every_job += [(subject.name, lane, job.law) for job in jobs]
             found += [

@@ -57,6 +57,7 @@ def plan(
     }
     offered = (law for subjects in described.values() for each in subjects for law in each["laws"])
     wanted = set(matching(patterns, [*all_laws(), *offered]))
+    unasked = {law.id for law in all_laws().values() if not law.is_asked_for(patterns, profile)}
     homes: dict[str, str] = {}
     whole = Plan([], {}, {}, {})
     for (lane, _), subjects in described.items():
@@ -71,7 +72,7 @@ def plan(
             whole.jobs.extend(
                 Job(subject["target"], name, law, lane, profile, seed, timeout, (*ops,))
                 for law in subject["laws"]
-                if law in wanted
+                if law in wanted and (law not in unasked or law in subject["must_work"])
             )
     if not whole.jobs:
         raise UsageError(

@@ -8,7 +8,6 @@ from typing import Any
 from tensorlaws._core.case import Case
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import RejectedByTorch
-from tensorlaws._core.judge import judge
 from tensorlaws._core.law import Law
 from tensorlaws._core.result import FAULTS, Result, Symptom
 from tensorlaws._core.runner import mismatches
@@ -18,6 +17,7 @@ from tensorlaws._explain.listing import message_for
 from tensorlaws._explain.location import Location
 from tensorlaws._private.fresh_memory import filled_with_nan
 from tensorlaws._run.examples import Example, with_examples
+from tensorlaws._run.works_with import summed_up
 
 MAX_DEATHS_OF_AN_OP = 3  # each costs a new process, so the op's other cases are then left out
 _PRECEDENCE = ("wrong", "crash", "inherited", "pass", "unsupported", "not_exercised")
@@ -75,7 +75,7 @@ def _result(
     examples: dict[str, list[Example]] = {}
     deaths = 0
     for case in cases:
-        failure = judge(trial, case)
+        failure = law.judge(trial, case)
         outcomes[case.id] = failure.verdict if failure else "pass"
         if failure is None:
             continue
@@ -94,6 +94,8 @@ def _result(
     result = replace(blank, verdict=verdict, cases=ran, outcomes=outcomes, causes=causes)
     faults = [example for name in FAULTS for example in examples.get(name, [])]
     result = replace(result, missing_ops={**missing}, symptoms=_symptoms(law, trial, faults))
+    if law.is_job:
+        return summed_up(result, examples)
     if verdict == "pass" and (refused := counts["unsupported"]):
         result = replace(result, message=f"{refused} of the cases were refused")
     return result, [example for alike in examples.values() for example in alike]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorlaws._core.result import Result
 from tensorlaws._run.jobs import Job
 from tensorlaws._run.pool import close_templates
-from tensorlaws._run.supervisor import Supervisor
+from tensorlaws._run.supervisor import Supervisor, imports_libraries
 
 
 class Progress(NamedTuple):
@@ -22,7 +22,7 @@ def run_jobs(jobs: Sequence[Job], workers: int) -> Generator[Progress, None, Non
 
     Closing the generator ends the jobs that still run.
     """
-    waiting = list(reversed(jobs))
+    waiting, lock = list(jobs), threading.Lock()
     news: queue.SimpleQueue[Progress | BaseException] = queue.SimpleQueue()
 
     def serve(supervisor: Supervisor) -> None:
@@ -36,10 +36,11 @@ def run_jobs(jobs: Sequence[Job], workers: int) -> Generator[Progress, None, Non
             supervisor.stop()
 
     def next_job(supervisor: Supervisor) -> Job | None:
-        try:
-            return None if supervisor.is_cancelled else waiting.pop()
-        except IndexError:
-            return None
+        with lock:
+            for index, job in enumerate([] if supervisor.is_cancelled else waiting):
+                if supervisor is supervisors[0] or not imports_libraries(job):  # so only one does
+                    return waiting.pop(index)
+        return None
 
     supervisors = [Supervisor() for _ in range(min(workers, len(jobs)))]
     unfinished = len(jobs)

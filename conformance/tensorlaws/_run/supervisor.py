@@ -22,9 +22,13 @@ Watcher = Callable[[list[Result]], None]
 
 
 class Supervisor:
-    """Keeps one worker. Each module and lane gets a fresh one, so adapters cannot interfere."""
+    """Keeps one worker. Each module and lane gets a fresh one, so adapters cannot interfere.
 
-    def __init__(self) -> None:
+    Importing transformers or PEFT is slow and changes torch, so laws that do have a second worker.
+    """
+
+    def __init__(self, is_for_imports: bool = False) -> None:
+        self._for_imports = None if is_for_imports else Supervisor(is_for_imports=True)
         self._worker: Worker | None = None
         self._home: tuple[str, str] | None = None
         self._jobs_of_worker = 0
@@ -36,7 +40,7 @@ class Supervisor:
         place = _targets.split(job.target)[0]
         home = (os.path.realpath(place) if place.endswith(".py") else place, job.lane)
         if self._worker is None or self._worker.is_stopped or self._home != home:
-            self.stop()
+            self._stop_worker()
             law = all_laws().get(job.law)  # a user's own law is known only to workers
             preload = SIDES[law.kind].slow_imports if law and not job.ops else ()
             self._worker, self._home = Worker(job.target, preload), home
@@ -51,8 +55,15 @@ class Supervisor:
         self.is_cancelled = True
         if self._worker is not None:
             self._worker.kill()
+        if self._for_imports is not None:
+            self._for_imports.cancel()
 
     def stop(self) -> None:
+        self._stop_worker()
+        if self._for_imports is not None:
+            self._for_imports.stop()
+
+    def _stop_worker(self) -> None:
         if self._worker is not None:
             self._worker.stop()
 
@@ -68,13 +79,15 @@ class Supervisor:
 
         ``watch`` is called with the results so far, each time that one is added.
         """
+        if self._for_imports is not None and imports_libraries(job):
+            return self._for_imports.run(job, watch)
         done: list[Result] = []
         deaths = 0
         while deaths < MAX_DEATHS:
             try:
                 ending = self._run_until_death(job, done, watch)
             except SuiteError as error:
-                self.stop()
+                self._stop_worker()
                 return [*done, _unfinished(job, "not_exercised", suite_error=str(error))]
             if isinstance(ending, list):
                 return ending
@@ -117,7 +130,7 @@ class Supervisor:
                 raise SuiteError(f"between cases, tensorlaws {death}\n{death.output}") from None
             last = jobs.RestartWorker(death.step, failure)
         if isinstance(last, jobs.RestartWorker):
-            self.stop()
+            self._stop_worker()
             fatal[last.step or ""] = last.failure
             return last.failure
         return list(last)
@@ -127,6 +140,10 @@ class Supervisor:
             return self._jobs_of_worker > 1  # memory that an earlier law overwrote can kill later
         # A line of the subject's that has hung twice is not waited for twice again.
         return failure.finding.cause is None or failure.finding.cause not in self._seen_twice
+
+
+def imports_libraries(job: Job) -> bool:
+    return job.law in all_laws() and bool(all_laws()[job.law].imports)
 
 
 def failure_of(death: Died) -> Failure:
