@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +22,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from tensorlaws_impl import offload
+from tensorlaws._kinds.offload.weight_files import process_bytes
+from tensorlaws_impl import BufferStore, offload
 
 pytestmark = pytest.mark.lanes("cpu", "sim", "cuda")
 INDEX = "model.safetensors.index.json"
@@ -130,6 +130,7 @@ FAULTS = {
     "index.json has 8589934592 bytes": lambda f: os.truncate(f / INDEX, 8 * 2**30),
     "index.json is not a regular file": lambda f: fifo(f / INDEX),
     "part-0.safetensors is not a regular file": lambda f: fifo(f / "part-0.safetensors"),
+    "outside its folder": lambda f: (f / INDEX).write_text('{"weight_map": {"x": "../x"}}'),
     "Git LFS pointer": lambda f: (f / "part-0.safetensors").write_text("version https://git-lfs"),
     "part-0.safetensors .* recursion": lambda f: header(f, "[" * 10**6),
     "x has the unknown dtype F3": lambda f: header(f, '{"x": {"dtype": "F3", "data_offsets": []}}'),
@@ -161,21 +162,30 @@ def test_a_fault_is_named_and_the_model_left_alone(device, folder, words):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_process_grows_by_the_budget_and_little_more(tmp_path, dtype):
-    def own_memory():
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return 1024 * int(next(line for line in lines if line.startswith("RssAnon")).split()[1])
-
     layer, depth = 1024 * 1024 * 4, 32
     eye = torch.eye(1024, dtype=dtype)
     save_file({f"{i}.weight": eye.clone() for i in range(depth)}, tmp_path / "model.safetensors")
     model = on_meta(
         lambda: nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(depth)))
     )
-    before = own_memory()
+    before = process_bytes("RssAnon")
     offload(model, "cpu", 4 * layer, weights=tmp_path)
     with torch.no_grad():
         assert all(model(torch.ones(1024)).eq(1).all() for _ in range(2))
-    assert own_memory() - before <= (4 + depth / 10) * layer
+    assert process_bytes("RssAnon") - before <= (4 + depth / 10) * layer
+
+
+@pytest.mark.lanes("cpu")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_freed_buffer_goes_back_to_the_system():
+    """Otherwise chunks of unlike sizes leave holes in the heap, which the process keeps."""
+    store, size = BufferStore("cpu", "64MiB"), 4 * 2**20
+    torch.empty(4 * size, dtype=torch.uint8)  # from now on, malloc puts such blocks on its heap
+    first, last = store.take(size).fill_(1), store.take(size).fill_(1)
+    before = process_bytes("RssAnon")
+    store.keep_only([last])
+    del first
+    assert before - process_bytes("RssAnon") > size / 2
 
 
 def test_random_weights_do_not_stand_in_for_missing_ones(device, folder):

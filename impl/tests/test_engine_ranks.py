@@ -1,7 +1,10 @@
 """Two gloo ranks. Both get the same rows, so a plain model in each is the oracle."""
 
 import copy
+import itertools
+import os
 import sys
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -23,10 +26,11 @@ from engine_models import (
     stack,
     step,
 )
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from test_engine_mixed_precision import ByHand, assert_equal, weights
 from test_engine_old_files import from_two_ranks, plain_resumed
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing._internal.two_tensor import TwoTensor
 
 from tensorlaws_impl import InferenceParameter, offload
@@ -151,14 +155,70 @@ def layers_and_buffers_start_from_the_first_rank(folder):
     train_on_own_rows(model, nn.Sequential(with_random_buffer(0), with_random_buffer(10)))
 
 
+def random_buffers_that_come_later_start_from_the_first_rank(folder):
+    model, plain, _ = sharded(stack(4), ROOMY)
+    for each, seed in ((model, dist.get_rank()), (plain, 0)):
+        torch.manual_seed(seed)
+        prune.random_unstructured(each[0], "weight", 0.5)
+        nn.utils.parametrizations.spectral_norm(each[1])
+    train_on_own_rows(model, plain)
+
+
+def layers_that_come_by_other_ways_are_sharded(folder):
+    model, plain, _ = sharded(stack(4), ROOMY)
+    for each, seed in ((model, dist.get_rank()), (plain, 0)):
+        torch.manual_seed(seed)
+        each.insert(1, nn.Linear(16, 16))
+        each.append(nn.Linear(16, 16, device="meta"))[-1].to_empty(device="cpu")
+        torch.manual_seed(0)
+        each[-1].reset_parameters()
+    train_on_own_rows(model, plain)
+    model[0]._parameters["bias"] = nn.Parameter(torch.zeros(16))
+    with pytest.raises(RuntimeError, match=r"0\.bias is not sharded"):
+        loss(model, "cpu").backward()
+
+
+def buffers_that_part_warn_once(folder):
+    model, _, _ = sharded(stack(2).append(nn.BatchNorm1d(16)), ROOMY)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for factor, count in ((1, 0), (1 + dist.get_rank(), 1), (1 + dist.get_rank(), 1)):
+            model(rows("cpu") * factor).sum().backward()
+            assert len(caught) == count
+    assert "buffers differ, among 2.running_mean" in str(caught[0].message)
+
+
 def unlike_writes_raise(folder):
-    for budget in (TIGHT, ROOMY):
-        model, plain, _ = sharded(budget=budget)
+    uses = (lambda model: loss(model, "cpu"), nn.Module.state_dict)
+    for budget, use in itertools.product((TIGHT, ROOMY), uses):
+        model, plain, _ = sharded(stack(4), budget)
         with torch.no_grad():
             model[0].weight.add_(dist.get_rank())
         with pytest.raises(RuntimeError, match=r"wrote different values to 0\.weight"):
-            loss(model, "cpu").backward()
+            use(model)
         assert_same_weights(model, plain)
+
+
+def unlike_writes_may_be_mended_before_use(folder):
+    model, plain, _ = sharded(stack(4), ROOMY)
+    for param in model.parameters():
+        param.data.add_(dist.get_rank())
+    for param in model.parameters():
+        dist.broadcast(param.data, 0)
+    train_on_own_rows(model, plain)
+
+
+def an_optimizers_state_dict_is_loaded_in_place(folder):
+    model, plain, handle = sharded(stack(4, bias=True), ROOMY)
+    ours, theirs = handle.optimizer(torch.optim.AdamW), torch.optim.AdamW(plain.parameters())
+    step(model, ours, "cpu"), step(plain, theirs, "cpu")
+    dcp.save({"m": model.state_dict(), "o": ours.state_dict()}, checkpoint_id=folder / "both")
+    step(model, ours, "cpu")
+    dcp.load({"m": model.state_dict(), "o": ours.state_dict()}, checkpoint_id=folder / "both")
+    for each, optimizer in ((model, ours), (plain, theirs)):
+        optimizer.state_dict()["state"][2]["exp_avg"][3:, 5].add_(1)
+        step(each, optimizer, "cpu")
+    assert_same_weights(model, plain)
 
 
 def a_state_dict_is_loaded_in_place(folder):
@@ -192,12 +252,17 @@ def writes_to_a_state_dict_reach_the_model(folder):
         state["2.weight"][0] = 7
         torch.neg(state["2.weight"], out=state["3.weight"])
         state["3.weight"].clone().zero_(), copy.deepcopy(state)["3.weight"].zero_()
+        dist.all_reduce(state["0.weight"], async_op=True).wait()
     assert_same_weights(model, plain)
 
     state = model.state_dict()
     model.load_state_dict(stack(4).state_dict())
     with pytest.raises(RuntimeError, match="has changed since"):
         state["0.weight"].mul_(2)
+    with pytest.raises(RuntimeError, match="has changed since"):
+        state["1.weight"][0] = 7
+    with pytest.raises(ValueError, match="read-only"):
+        state["2.weight"].numpy()[0] = 7
 
 
 def a_state_dict_is_saved_as_plain_tensors(folder):
@@ -254,7 +319,12 @@ CHECKS = [
     new_parameters_are_sharded,
     a_deep_copy_is_sharded,
     layers_and_buffers_start_from_the_first_rank,
+    random_buffers_that_come_later_start_from_the_first_rank,
+    layers_that_come_by_other_ways_are_sharded,
+    buffers_that_part_warn_once,
     unlike_writes_raise,
+    unlike_writes_may_be_mended_before_use,
+    an_optimizers_state_dict_is_loaded_in_place,
     a_state_dict_is_loaded_in_place,
     writes_to_a_state_dict_reach_the_model,
     a_state_dict_is_saved_as_plain_tensors,
@@ -264,18 +334,47 @@ CHECKS = [
 ]
 
 
-def run_rank(rank, folder):
+def the_trainer_trains_and_saves(folder):
+    import transformers
+
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    sys.modules["deepspeed"] = None  # which accelerate imports if it is installed
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2)
+    options = {"max_steps": 2, "per_device_train_batch_size": 2, "ddp_backend": "gloo"}
+    options |= {"use_cpu": True, "learning_rate": 0.01, "adam_epsilon": 1e-3}
+    for name in ("sharded", "plain"):
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(config)
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (8, 6))]
+        if name == "sharded":
+            offload(model, "cpu", "12KiB", group=dist.group.WORLD)
+        arguments = transformers.TrainingArguments(str(folder / name), **options)
+        transformers.Trainer(model, arguments, train_dataset=data).train()
+    dist.barrier()
+    saved = (folder / name / "checkpoint-2/model.safetensors" for name in ("sharded", "plain"))
+    assert_same(*map(load_file, saved))
+
+
+def run_rank(rank, folder, checks):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
     )
-    for check in CHECKS:
+    for check in checks:
         check(folder)
     dist.destroy_process_group()
 
 
-def test_on_two_ranks(tmp_path, monkeypatch):
+def test_on_two_ranks(tmp_path):
     """One test for all checks, since starting the ranks takes longer than they do."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+    torch.multiprocessing.spawn(run_rank, (tmp_path, CHECKS), nprocs=2)
+
+
+@pytest.mark.sweep  # since importing the Trainer on each rank is slow
+def test_with_the_trainer_of_transformers(tmp_path):
+    pytest.importorskip("accelerate")
+    torch.multiprocessing.spawn(run_rank, (tmp_path, [the_trainer_trains_and_saves]), nprocs=2)

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensorlaws_impl._engine.backing.choice import backings_for
+from tensorlaws_impl._engine.backing.choice import ShardedBackings, backings_for
 from tensorlaws_impl._engine.handle import Handle
 from tensorlaws_impl._engine.model import newcomers
+from tensorlaws_impl._engine.model.drift import DriftCheck
 from tensorlaws_impl._engine.model.intake import Intake, Plan, items_of
 from tensorlaws_impl._engine.model.trace import Use, order_of_use
+from tensorlaws_impl._engine.model.trainer import gather_when_trainer_saves
 from tensorlaws_impl._engine.model.weight_files import items_in_files
 from tensorlaws_impl._engine.optimizer.stock import watch_optimizers
 from tensorlaws_impl._engine.residency.chunk import Chunk
@@ -67,6 +69,9 @@ def offload(
         residency.has_model = True
         chunks = intake.take(in_order, plan)
         newcomers.watch(model, intake)
+        if isinstance(backings, ShardedBackings):
+            backings.ranks.after_backward = DriftCheck(model)
+            gather_when_trainer_saves()
         watch_optimizers()
         prepare_serializers()
         _keep_resident_if_all_fits(residency, chunks, model)

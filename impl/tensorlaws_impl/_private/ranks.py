@@ -23,3 +23,7 @@ def gloo_beside(group: dist.ProcessGroup, device: torch.device) -> Any:
 
 def state_dict_hooks(module: torch.nn.Module) -> list[Any]:
     return list(module._state_dict_hooks.values())
+
+
+def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set

@@ -48,21 +48,21 @@ class ShardedBackings(Backings):
     keeps_gaps = False
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+        self.ranks = ranks
 
     def default_chunk_size(self, budget: int) -> int:
         """Larger, since each move is a collective."""
-        return min(budget // 4, self._ranks.size * _LARGEST_DEFAULT)
+        return min(budget // 4, self.ranks.size * _LARGEST_DEFAULT)
 
     def make(
         self, memory: HostMemory, nbytes: int, name: str, of_parameters: bool, in_files: bool
     ) -> Backing:
         if of_parameters:  # buffers, such as running means, differ from rank to rank
-            return ShardedBacking(memory, nbytes, name, self._ranks)
+            return ShardedBacking(memory, nbytes, name, self.ranks)
         return super().make(memory, nbytes, name, of_parameters, in_files)
 
     def check_plan(self, plan: Any, overlapping: Sequence[str]) -> None:
-        self._ranks.agree("offload the same model with the same sizes", plan)
+        self.ranks.agree("offload the same model with the same sizes", plan)
         if overlapping:
             names = " and ".join(overlapping)
             raise ValueError(f"{names} overlap in memory: to be sharded, make them one tensor")
@@ -71,16 +71,15 @@ class ShardedBackings(Backings):
         """As DDP does. Later each rank writes its own, as it does to a running mean."""
         with torch.no_grad():
             for buffer in buffers:
-                if buffer.is_meta or is_wrapper(buffer) or not buffer.numel():
+                is_dense = buffer.layout == torch.strided and not is_wrapper(buffer)
+                if buffer.is_meta or not is_dense or not buffer.numel():
                     continue
                 own = torch.empty(buffer.shape, dtype=buffer.dtype, device=HOST).copy_(buffer)
                 own_bytes = own.view(-1).view(torch.uint8)
-                first = self._ranks.from_first_rank(
-                    "start from the same buffers", own_bytes.clone()
-                )
+                first = self.ranks.from_first_rank("start from the same buffers", own_bytes.clone())
                 if not own_bytes.equal(first):
                     with torch.inference_mode(buffer.is_inference()):
-                        buffer.copy_(first.view(buffer.dtype).view(buffer.shape))
+                        buffer.data.copy_(first.view(buffer.dtype).view(buffer.shape))
 
     def check_outside_parameter(self, name: str, reason: str) -> None:
         raise ValueError(f"the new {name} cannot be sharded, so the ranks would drift: {reason}")

@@ -14,7 +14,7 @@ import functools
 import hashlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +79,7 @@ class Ranks:
         self._hosts: Any = self._history.own_hosts or group
         self._model_number = next(self._history.model_numbers)
         self.open_backward_passes: set[int] = set()  # those whose end is being waited for
+        self.after_backward: Callable[[Ranks], None]  # which offload() sets
 
     def agree(self, action: str, details: Any = None) -> None:
         self._exchange(action, details, torch.empty(0, dtype=torch.uint8, device=HOST))
@@ -150,7 +151,8 @@ class Ranks:
         if others := [rank for rank, each in enumerate(headers) if bytes(each) != header]:
             raise RuntimeError(
                 f"the ranks have diverged: rank {self.rank} wants to {action}, but ranks {others} "
-                "want something else. All ranks must use the same parameters in the same order."
+                "want something else. All ranks must use the same parameters in the same order, "
+                "and all must call state_dict()."
             )
         return incoming[:, _HEADER:]
 

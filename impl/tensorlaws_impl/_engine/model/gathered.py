@@ -1,4 +1,4 @@
-"""The entries of a sharded model's state dict: whole copies on the host, whose writes count.
+"""The entries of a sharded state dict, a model's or an optimizer's: whole copies on the host, whose writes count.
 
 They are copies so that one rank alone can read them, as it does to save a checkpoint. But a write
 to an entry of a state dict changes the model in plain torch, and `dcp.load` and weight averaging
@@ -9,9 +9,12 @@ import copy
 import dataclasses
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from tensorlaws_impl._engine.layout import HOST, Layout
@@ -23,14 +26,16 @@ from tensorlaws_impl._inference_parameter import InferenceParameter
 from tensorlaws_impl._private.engine import make_subclass, no_subclass_torch_function, version_of
 from tensorlaws_impl._private.ranks import PARAMETER_FLAG
 
-_IGNORE_OLD_VALUES = ("copy_", "fill_", "zero_", "__setitem__")
+_IGNORE_OLD_VALUES = ("copy_", "fill_", "zero_")
 _WRITE_NOTHING = ("requires_grad_", "detach_", "share_memory_")
+_ONLY_SEND = ("send", "isend", "gather")  # other collectives write to their first argument
 
 
 @dataclasses.dataclass
 class _Origin:
     sharded: "weakref.ref[Tensor]"  # a state dict does not keep a model's memory alive
     version: int  # of that, when the copy last had its values
+    write: Callable[[Tensor, Tensor], None]  # gives `sharded` the values of a view of the copy
 
 
 _origins = weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin]()
@@ -43,9 +48,14 @@ def gather(param: Tensor, entry: Tensor) -> Tensor:
     members = members_of(whole)
     for sharded, made in [(param, whole), *((t, members[k]) for k, t in members_of(param).items())]:
         if isinstance(sharded, ChunkTensor) and not sharded.is_inference():
-            _origins[made.untyped_storage()] = _Origin(weakref.ref(sharded), version_of(sharded))
-            made.__class__ = _gathered_class(type(made))
+            pass_writes_on(made, sharded, _write_to_parameter)
     return whole
+
+
+def pass_writes_on(whole: Tensor, sharded: Tensor, write: Callable[[Tensor, Tensor], None]) -> None:
+    """From now on, `write(sharded, view)` follows each write to a view of `whole`."""
+    _origins[whole.untyped_storage()] = _Origin(weakref.ref(sharded), version_of(sharded), write)
+    whole.__class__ = _gathered_class(type(whole))
 
 
 class Gathered(Tensor):
@@ -64,13 +74,16 @@ class Gathered(Tensor):
         else:
             with no_subclass_torch_function():
                 result = func(*args, **kwargs)
+        if isinstance(result, dist.Work):  # its values are needed below
+            result.wait()
+        if isinstance(result, numpy.ndarray) and not result.flags.owndata:
+            result.flags.writeable = False  # nothing would tell of a write
         with no_subclass_torch_function():
+            # A collective changes no version, nor does a wrapper's kernel, which is below autograd.
+            first = find([*args, *kwargs.values()][:1], Gathered) if _writes(func, name) else []
             for tensor, version in zip(ours, versions, strict=True):
-                # A wrapper's kernel runs below autograd, where a write changes no version.
-                if version_of(tensor) != version or (
-                    _is_in_place(name) and args and tensor is args[0]
-                ):
-                    _write_to_model(tensor, name)
+                if version_of(tensor) != version or any(tensor is each for each in first):
+                    _pass_on(tensor, name)
             return replace(_with_right_class, result, Tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -113,26 +126,32 @@ def _with_right_class(result: Tensor) -> Tensor:
     return result
 
 
-def _is_in_place(name: str) -> bool:
+def _writes(func: Any, name: str) -> bool:
+    """Whether the function writes to its first argument."""
+    if getattr(func, "__module__", None) == dist.broadcast.__module__:
+        return name not in _ONLY_SEND
     return name.endswith("_") and not name.endswith("__") and name not in _WRITE_NOTHING
 
 
-def _write_to_model(written: Tensor, name: str) -> None:
+def _pass_on(written: Tensor, name: str) -> None:
     origin = _origins.get(written.untyped_storage())
     sharded = None if origin is None else origin.sharded()
-    if origin is None or not isinstance(sharded, ChunkTensor) or not written.numel():
-        return
-    if sharded._has_all_bytes():  # it has left the engine
+    if origin is None or sharded is None or not written.numel():
         return
     is_current = version_of(sharded) == origin.version
     if not is_current and name not in _IGNORE_OLD_VALUES:
         raise RuntimeError(
-            "the sharded model has changed since this state dict was gathered, so it cannot be "
+            "the sharded state has changed since this state dict was gathered, so it cannot be "
             "updated in place: call state_dict() again, or work on a clone() of the entry"
         )
-    layout = Layout.of(written)
     with torch.no_grad():
-        flat = sharded.detach().as_strided((sharded.numel(),), (1,)).view(layout.dtype)
-        flat.as_strided(layout.shape, layout.stride, layout.offset).copy_(written.detach())
-    if is_current or written.nbytes == sharded.nbytes:
+        origin.write(sharded, written.detach())
+    if is_current or written.nbytes == written.untyped_storage().nbytes():
         origin.version = version_of(sharded)
+
+
+def _write_to_parameter(param: Tensor, written: Tensor) -> None:
+    if isinstance(param, ChunkTensor) and not param._has_all_bytes():  # or it has left the engine
+        layout = Layout.of(written)
+        flat = param.detach().as_strided((param.numel(),), (1,)).view(layout.dtype)
+        flat.as_strided(layout.shape, layout.stride, layout.offset).copy_(written)

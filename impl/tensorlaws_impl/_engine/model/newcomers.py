@@ -26,6 +26,7 @@ from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
 from tensorlaws_impl._private import engine as private
 from tensorlaws_impl._private.engine import is_wrapper, tensor_tables
 from tensorlaws_impl._private.holders import is_entry_held
+from tensorlaws_impl._private.ranks import is_persistent
 
 _intakes = WeakIdKeyDictionary()  # of the modules of all offloaded models
 # Where a storage on another device went, so that weights that are tied in a state dict stay tied.
@@ -106,9 +107,13 @@ def _watch_tensors(intake: "weakref.ref[Intake]") -> None:
     Only then are these tables watched, since that slows down each look at a weight.
     """
     for module in _modules_of(intake()):
-        if not isinstance(tensor_tables(module)[0], WatchedTable):
-            for name in ("parameters", "buffers"):
-                private.replace_table(module, name, functools.partial(WatchedTable, module))
+        _watch_tables(module)
+
+
+def _watch_tables(module: nn.Module) -> None:
+    if not isinstance(tensor_tables(module)[0], WatchedTable):
+        for name in ("parameters", "buffers"):
+            private.replace_table(module, name, functools.partial(WatchedTable, module))
 
 
 @functools.cache
@@ -127,6 +132,9 @@ def _on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | 
     if buffer is None or (intake := _intake_of(module)) is None:
         return None
     old = tensor_tables(module)[1].get(name)
+    if name not in tensor_tables(module)[1]:
+        start = functools.partial(_start_alike, weakref.ref(module), name)
+        intake.residency.chores.add((_start_alike, id(module), name), start)
     replaces_ours = old is not None and bool(chunk_tensors_in(old))
     _check_later(module, name if replaces_ours else None)
     if replaces_ours and private.is_loading_state_dict(depth=3):  # it moves with the parameters
@@ -134,14 +142,25 @@ def _on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> Tensor | 
     return None
 
 
+def _start_alike(reference: "weakref.ref[nn.Module]", name: str) -> bool:
+    """A chore for a new buffer. One that is not saved may be a cache of this rank's inputs."""
+    module = reference()
+    if module is not None and (intake := _intake_of(module)) is not None:
+        buffer = tensor_tables(module)[1].get(name)
+        if buffer is not None and is_persistent(module, name):
+            intake.backings.start_alike([buffer])
+    return False
+
+
 def _on_module(parent: nn.Module, _: str, child: nn.Module | None) -> None:
     intake = _intake_of(parent)
     if child is None or intake is None or child in _intakes:
         return
-    if any(not chunk_tensors_in(param) for param in child.parameters()):
-        intake.backings.start_alike(child.buffers())
+    intake.backings.start_alike(each for each in child.buffers() if not chunk_tensors_in(each))
     for module in [each for each in child.modules() if each not in _intakes]:
         _watch_module(module, intake)
+        if any(tensor.is_meta for tensor in _own_tensors(module).values()):
+            _watch_tables(module)
         parameters, buffers = tensor_tables(module)
         for name, tensor in _own_tensors(module).items():
             if name in parameters:

@@ -62,7 +62,10 @@ def _main_file(folder: Path) -> Path:
         if found:
             names = listed([file.name for file in found])
             raise ValueError(f"{folder} has {names}, and no model{_INDEX}: pass the file to use")
-    raise FileNotFoundError(f"{folder} has no .safetensors file")
+    raise FileNotFoundError(
+        f"{folder} has no .safetensors file. To convert a checkpoint of another format, load it "
+        "once, and write it with save_pretrained() or safetensors.torch.save_model()."
+    )
 
 
 def _read_index(path: Path) -> dict[str, Path]:
@@ -71,10 +74,14 @@ def _read_index(path: Path) -> dict[str, Path]:
         raise ValueError(f"{path} has {file.size} bytes, and an index may have {_LARGEST_JSON}")
     try:
         shards = json.loads(file.read(0, file.size))["weight_map"]
-        return {name: path.parent / shard for name, shard in shards.items()}
+        files = {name: Path(shard) for name, shard in shards.items()}
     except _MALFORMED as error:
         reason = f"{type(error).__name__}: {error}"
         raise ValueError(f"{path} is not an index of shards with a weight_map: {reason}") from error
+    for shard in files.values():
+        if shard.is_absolute() or ".." in shard.parts:  # an index may come from anyone
+            raise ValueError(f"{path} names {shard}, which is outside its folder")
+    return {name: path.parent / shard for name, shard in files.items()}
 
 
 def _open_file(path: Path) -> Saved:

@@ -10,6 +10,7 @@ from tensorlaws_impl._engine.backing.host import Share
 from tensorlaws_impl._engine.interrupts import finish
 from tensorlaws_impl._engine.layout import HOST, Layout
 from tensorlaws_impl._engine.model.classes import plain_class
+from tensorlaws_impl._engine.model.gathered import pass_writes_on
 from tensorlaws_impl._engine.model.restore import plain_copy
 from tensorlaws_impl._engine.optimizer.masters import Master
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
@@ -113,7 +114,10 @@ class StandIn:
         if not isinstance(value, Tensor) or name in _SCALARS or self.share is None:
             return value
         flat = self.share.join(f"the optimizer's {name}", value, self.param.numel())
-        return flat.as_strided(self.param.shape, self.param.stride()).contiguous()
+        whole = self._shaped(flat)
+        if not (value.is_inference() or whole.is_inference()):
+            pass_writes_on(whole, value, self._write_to_share)
+        return whole
 
     def own_state(self, name: str, value: Any) -> Any:
         """The inverse of `whole_state`."""
@@ -150,6 +154,18 @@ class StandIn:
         if self.share is not None:
             return self._own_part(copy), True
         return copy, isinstance(tensor, ChunkTensor) or not tensor.is_cpu
+
+    def _shaped(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.param.shape, self.param.stride()).contiguous()
+
+    def _write_to_share(self, own: Tensor, written: Tensor) -> None:
+        """`written` is a view of what `whole_state` made of `own`."""
+        assert self.share is not None
+        flat = own.new_zeros(self.param.numel())
+        flat[self.share.first : self.share.last] = own
+        whole = self._shaped(flat)
+        Layout.of(written).over(whole.untyped_storage()).copy_(written)
+        own.copy_(self._own_part(whole))
 
     def _own_part(self, whole: Tensor) -> Tensor:
         assert self.share is not None

@@ -153,6 +153,8 @@ class Residency:
             or chunk.backing.needs_reduce
             or (chunk.may_be_exposed and chunk.is_exposed())
         ):
+            if chunk.state is DIRTY and chunk.backing.needs_reduce and not to_add:
+                write_back(chunk, self._streams)  # the ranks compare a written weight before use
             self.fetch_to_add(chunk) if to_add else self.fetch((chunk,))
             return self.release((chunk,), HOLD_AFTER_FWD)
         self.schedule.use(chunk)

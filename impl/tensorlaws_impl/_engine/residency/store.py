@@ -1,11 +1,14 @@
 """The pool of device buffers."""
 
+import mmap
 import weakref
 from collections.abc import Iterable
 
 import torch
 
 from tensorlaws_impl._engine.sizes import parse_size
+
+_LARGE = 1 << 20  # bytes
 
 
 class BufferStore:
@@ -43,7 +46,7 @@ class BufferStore:
             self.allocated_bytes -= self._idle.pop().nbytes
         # The buffer outlives any inference mode that it is first needed in.
         with torch.inference_mode(False):
-            buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+            buffer = _allocate(nbytes, self.device)
         self.allocated_bytes += nbytes
         return buffer
 
@@ -72,3 +75,10 @@ class BufferStore:
         """Free the idle buffers, and count `lent` as all that is lent out."""
         self._idle = []
         self.allocated_bytes = sum(buffer.nbytes for buffer in lent)
+
+
+def _allocate(nbytes: int, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu" and nbytes >= _LARGE:
+        # malloc would keep the pages of a freed buffer, and the process would outgrow the budget.
+        return torch.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)

@@ -33,7 +33,8 @@ def run(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         return NotImplemented
     if not (residency.has_model and residency.has_fast_paths):
         return NotImplemented
-    if chunk.nbytes > residency.store.budget:
+    # `bring` has the ranks compare a written chunk, which can wait until the last write.
+    if chunk.nbytes > residency.store.budget or (op.writes and chunk.backing.needs_reduce):
         return NotImplemented
     if residency.chores:
         residency.do_chores()

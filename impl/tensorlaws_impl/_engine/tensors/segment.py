@@ -159,6 +159,7 @@ class Segment:
             return storage[self.start : end] if end - self.start < storage.nbytes() else storage
 
         def fetch_copy() -> torch.UntypedStorage:
+            residency.flush([chunk])  # the ranks compare what they have written
             residency.fetch([chunk])
             copy = self.device_bytes().to(HOST, copy=True)
             residency.release([chunk])
