@@ -25,6 +25,7 @@ REFUSED = {
     "meta_tensor": _WITHOUT_DATA,
     "meta_tensor_cuda": rf"{_WITHOUT_DATA}|layout.(computed_values|conj.*)\[(addmm|linear)\]",
     "hook_param": r"transport.(dlpack|shared_memory).*",  # it has no lasting address
+    "offloaded_param": r"transport.(dlpack|shared_memory).*",
     "input_storage": r"recorder.(deep_nesting\[deep.*|sparse_and_nested\[(jagged|nested)\])",
     "stateful_tensor": r"state.queries.*",
 }

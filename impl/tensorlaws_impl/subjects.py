@@ -102,6 +102,9 @@ def _offloaded(plain: torch.Tensor) -> torch.Tensor:
     model = nn.Module()
     # Memory that the caller still holds would stay shared, and never be evicted.
     model.param = nn.Parameter(copy.deepcopy(plain.detach()), plain.requires_grad)
+    if (length := plain.untyped_storage().nbytes() // plain.itemsize) > plain.numel():
+        # Alone in its storage, the parameter would lose its gaps, as in a move to a device.
+        model.whole = nn.Buffer(model.param.detach().as_strided([length], [1], 0))
     model.ballast = nn.Buffer(plain.new_zeros(budget, dtype=torch.uint8))
     tensorlaws_impl.offload(model, plain.device, budget)
     _ballasts[model.param] = model.ballast

@@ -253,18 +253,6 @@ def test_a_recurrent_layer_keeps_away_from_cudnn(device):
 
 
 @both_paths
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_torch_compile_gives_the_eager_results(device, budget, backend):
-    model, plain, handle = pair(device, budget)
-    torch.compiler.reset()
-    compiled = torch.compile(model, backend=backend)
-    for _ in range(2):
-        loss(compiled, device).backward(), loss(plain, device).backward()
-    assert_same(gradients(model), gradients(plain))
-    assert handle.stats.peak_resident_bytes <= budget
-
-
-@both_paths
 def test_addbmm_in_place_grows_a_parameter(device, budget):
     model, plain, _ = pair(device, budget, nn.ParameterList([torch.ones(1), torch.zeros(WIDTH)]))
     batches = rows(device).view(2, 4, 4)

@@ -11,11 +11,11 @@
 To read the code, follow `F.linear(x, weight)` in a model that does not fit:
 
 1. `tensors/param.py`: `HookParam.__torch_function__` finds that the function only reads.
-2. `tensors/fast_evicting.py`: `call` asks for the weight's chunk, and calls the function on a view
+2. `tensors/fast_read.py`: `call` asks for the weight's chunk, and calls the function on a view
    of the chunk's buffer. In training it has autograd save the weight's place, not its values.
 3. `residency/residency.py`: `bring` takes the buffer of the chunk that `schedule.py` expects last,
    and `backing/host.py` copies the weight into it.
-4. In backward, `_unpack` in `fast_evicting.py` brings the chunk again, and `tensors/gradients.py`
+4. In backward, `_unpack` in `fast_read.py` brings the chunk again, and `tensors/gradients.py`
    moves the new gradient into a chunk.
 
 Any other op arrives below autograd at `tensors/dispatch.py`, and is run by `tensors/compute.py`.

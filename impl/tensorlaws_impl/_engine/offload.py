@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tensorlaws_impl._engine.backing.choice import ShardedBackings, backings_for
+from tensorlaws_impl._engine.compiled import prepare_compiler
 from tensorlaws_impl._engine.handle import Handle
 from tensorlaws_impl._engine.model import newcomers
 from tensorlaws_impl._engine.model.drift import DriftCheck
@@ -20,11 +21,13 @@ from tensorlaws_impl._engine.residency.chunk import Chunk
 from tensorlaws_impl._engine.residency.residency import Residency
 from tensorlaws_impl._engine.residency.store import BufferStore
 from tensorlaws_impl._engine.sizes import parse_size
-from tensorlaws_impl._engine.tensors.fast_resident import AllResident
+from tensorlaws_impl._engine.tensors.all_resident import AllResident
 from tensorlaws_impl._engine.tensors.gradients import gradient_chunk
 from tensorlaws_impl._engine.tensors.param import HookParam
 from tensorlaws_impl._engine.tensors.serializers import prepare_serializers
 from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
+
+prepare_compiler()  # now, since a HookParam can be made without offload()
 
 
 def offload(

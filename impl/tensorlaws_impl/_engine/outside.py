@@ -14,7 +14,7 @@ def bytes_outside(residency: Residency, tensors: list[Tensor]) -> int:
     storages = [each.storage for each in list(residency.shared.values())]
     with no_subclass_torch_function():
         # A model that fits with its gradients has room set aside for them.
-        counted = {id(t) for t in tensors if (own := vars(t).get("_resident")) and own[0].trains}
+        counted = {id(t) for t in tensors if (lease := vars(t).get("_lease")) and lease.trains}
         gradients = [t.grad for t in tensors if t.is_leaf and id(t) not in counted]
         gradients = [each for each in gradients if each is not None]
         for tensor in (*tensors, *gradients, *state_tensors(residency)):

@@ -46,8 +46,10 @@ class Chunk:
         self.handed_out: dict[int, WatchedStorage] = {}
         self.may_be_exposed = False
 
-        # The chunks that hold the gradients of this one, by the weights' dtype and their own.
-        self.gradients: dict[tuple[torch.dtype, torch.dtype], Chunk] = {}
+        # The chunks that hold the gradients of this one, by the weights' dtype and their own, and
+        # by whether they are in transit: made by a compiled graph, and yet to be added to `p.grad`.
+        self.gradients: dict[tuple[torch.dtype, torch.dtype, bool], Chunk] = {}
+        self.is_for_transit = False
         # In such a chunk: their dtype, and how many have come since the chunk was last complete.
         self.gradient_dtype: torch.dtype | None = None
         self.arrivals = 0

@@ -35,6 +35,7 @@ class Lease(Protocol):
     """Code that uses the buffers without asking, and so has to hear before they change."""
 
     is_on: bool  # set to False when a buffer goes stale
+    trains: bool  # whether gradients stay on the device, in room that is set aside for them
 
     def before_fetch(self, residency: "Residency", chunks: Sequence[Chunk]) -> None: ...
 

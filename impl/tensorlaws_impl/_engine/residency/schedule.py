@@ -80,7 +80,13 @@ class Schedule:
     def victim(self, after: int = 0, spared: Container[Chunk] = ()) -> Chunk | None:
         """An idle chunk: an overdue one, or else the one due last, if later than `after`."""
         queue, now = self._queue, self.now
-        if queue and queue[0][0] < now:
+        if not queue:
+            return None
+        if queue[0][0] >= now:  # the usual case, without a loop
+            due, _, chunk = queue[-1]
+            if due > after and not (spared or chunk.views.lent or chunk.cache._state is _COMPUTE):
+                return chunk
+        else:
             self._postpone_overdue()
             for due, _, chunk in queue:
                 if due >= now:
@@ -106,10 +112,7 @@ class Schedule:
 
     def replace(self, victim: Chunk, chunk: Chunk) -> None:
         queue = self._queue
-        if queue[-1][2] is victim:
-            queue.pop()
-        else:
-            self.discard(victim)
+        del queue[-1 if queue[-1][2] is victim else bisect_left(queue, (victim.due, victim.serial))]
         insort(queue, (chunk.due, chunk.serial, chunk))
 
     def touch(self, chunk: Chunk) -> None:

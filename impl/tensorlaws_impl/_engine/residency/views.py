@@ -1,5 +1,7 @@
 """Plain tensors over a device buffer, made once and kept with it."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -8,10 +10,22 @@ from torch import Tensor
 from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._private.holders import storage_references
 
-# A tensor within a chunk: the first byte and the size of its storage, and its layout in that.
-Place = tuple[int, int, Layout]
-
 _MOST_VIEWS = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Place:
+    """A tensor within a chunk: the first byte and the size of its storage, and its layout in that.
+
+    `place_of` gives equal ones as one object, which is much quicker to look up than its fields.
+    """
+
+    start: int
+    nbytes: int
+    layout: Layout
+
+
+place_of = functools.lru_cache(maxsize=4096)(Place)
 
 
 class Views(dict[Place | int, Tensor]):
@@ -36,9 +50,8 @@ class Views(dict[Place | int, Tensor]):
             if isinstance(place, int):
                 view = Layout.flat(place).over(self._storage)
             else:
-                start, nbytes, layout = place
-                storage = self._storage[start : start + nbytes]
-                view = layout.over(storage)
+                storage = self._storage[place.start : place.start + place.nbytes]
+                view = place.layout.over(storage)
                 self._unused_counts[place] = storage, storage_references(storage)
         self[place] = view
         return view

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tensorlaws_impl._engine.tensors.base import SegmentTensor
+from tensorlaws_impl._engine.tensors.base import OFFLOADED_CLASSES
 from tensorlaws_impl._private.engine import graph_task_id
 
 
@@ -13,20 +13,25 @@ def add_to_gradient(target: Any, more: Any) -> bool:
 
     Each rank may add its own values, which is what sets this apart from any other write.
     """
-    if type(more) is not Tensor or not isinstance(target, SegmentTensor):
+    if type(target) not in OFFLOADED_CLASSES:
         return False
     segment = target._segment
     chunk, residency = segment.chunk, segment.residency
-    if chunk is None or residency is None or chunk.gradient_dtype is None:
+    if chunk is None or chunk.gradient_dtype is None or chunk.nbytes > residency.store.budget:
         return False
-    if chunk.nbytes > residency.store.budget or chunk.is_exposed():
+    if chunk.may_be_exposed and chunk.is_exposed():
         return False
-    if graph_task_id() == -1 and not chunk.backing.needs_reduce:
+    is_in_backward = graph_task_id() != -1
+    if not (is_in_backward or chunk.backing.needs_reduce):
         return False  # the general path may do it on the host
+    if type(more) is not Tensor:
+        if not (is_in_backward and type(more) in OFFLOADED_CLASSES):
+            return False
+        more = more.clone()  # a compiled graph has handed it over
     with residency.lock:
         try:
-            residency.bring(chunk, to_add=True)
-            chunk.views[segment.start, segment.nbytes, target._layout()].add_(more)
+            residency.bring(chunk, True)
+            chunk.views[segment.locate(target._known_layout or target._layout())].add_(more)
         except BaseException:
             residency.recover()
             raise

@@ -27,6 +27,8 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+# The subclasses of SegmentTensor. On a tensor, `isinstance` takes several times as long.
+OFFLOADED_CLASSES: set[type] = set()
 
 
 class SegmentTensor(Tensor):
@@ -35,6 +37,13 @@ class SegmentTensor(Tensor):
     _segment: Segment
     _owner: "SegmentTensor | None" = None  # the parameter that this is a view of
     _home: Residency | None = None  # set while a handle is responsible for the tensor
+    _lease: Any = None  # set while it has its real storage, in a model that fits
+    _shortcut: Any = None  # kept here by `fast_read.py`
+    _known_layout: Layout | None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        OFFLOADED_CLASSES.add(cls)
 
     @staticmethod
     def _view_class() -> "type[SegmentTensor]":
@@ -57,10 +66,9 @@ class SegmentTensor(Tensor):
 
     def _layout(self) -> Layout:
         """`Layout.of(self)`, remembered."""
-        layout = self.__dict__.get("_known_layout")
-        if layout is None:
-            layout = self.__dict__["_known_layout"] = Layout.of(self)
-        return layout
+        if self._known_layout is None:
+            self._known_layout = Layout.of(self)
+        return self._known_layout
 
     def _forget_layout(self) -> None:
         self.__dict__.pop("_known_layout", None)
@@ -136,7 +144,7 @@ class SegmentTensor(Tensor):
         self._forget_layout()
 
     def _before_new_layout(self) -> None:
-        if "_resident" in self.__dict__:
+        if self._lease is not None:
             self._before_moving()
         self._forget_layout()
 
@@ -145,7 +153,7 @@ class SegmentTensor(Tensor):
             hollow = self._view_class()._over(segment, layout)
 
             def rebind() -> None:
-                self.__dict__.pop("_resident", None)
+                self.__dict__.pop("_lease", None)
                 self._forget_layout()
                 self._take_storage(hollow)
                 self.__dict__["_segment"] = segment

@@ -46,7 +46,7 @@ def compute(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Any:
             elif segment.chunk is None or not is_watched:
                 plain[id(tensor)] = segment.on_device(layout)
             elif id(tensor) not in lent:
-                views, place = segment.chunk.views, (segment.start, segment.nbytes, layout)
+                views, place = segment.chunk.views, segment.locate(layout)
                 lent[id(tensor)] = tensor, views, place, views.borrowers(place)
                 plain[id(tensor)] = views.lend(place)
         for tensor in written:

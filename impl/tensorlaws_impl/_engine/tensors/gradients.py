@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorlaws_impl._engine.backing.host import Backing
 from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.residency.chunk import Chunk
 from tensorlaws_impl._engine.residency.residency import HOLD_AFTER_BWD, Residency
-from tensorlaws_impl._engine.tensors.base import is_plain_dense
+from tensorlaws_impl._engine.tensors.base import OFFLOADED_CLASSES, is_plain_dense
 from tensorlaws_impl._engine.tensors.segment import Segment
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
 from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
@@ -40,49 +41,89 @@ def watch_gradient(param: Tensor) -> None:
 
 
 def gradient_chunk(
-    residency: Residency, chunk: Chunk, weights: torch.dtype, dtype: torch.dtype
+    residency: Residency,
+    chunk: Chunk,
+    weights: torch.dtype,
+    dtype: torch.dtype,
+    transit: bool = False,
 ) -> Chunk:
     """Where the gradients of `chunk` go. They lie as its weights do, scaled to their dtype."""
-    gradients = chunk.gradients.get((weights, dtype))
+    gradients = chunk.gradients.get((weights, dtype, transit))
     if gradients is None:
-        backing = chunk.backing.for_gradients(chunk.nbytes * dtype.itemsize // weights.itemsize)
+        nbytes = chunk.nbytes * dtype.itemsize // weights.itemsize
+        backing = (
+            Backing(residency.memory, nbytes) if transit else chunk.backing.for_gradients(nbytes)
+        )
         gradients = residency.add(f"the gradients of {chunk.name}", backing)
-        gradients.gradient_dtype = dtype
-        chunk.gradients[weights, dtype] = gradients
+        gradients.gradient_dtype, gradients.is_for_transit = dtype, transit
+        chunk.gradients[weights, dtype, transit] = gradients
     return gradients
 
 
 @never_compile
 def keep_gradient(param: Any) -> None:
-    resident = param.__dict__.get("_resident")
-    if resident is not None and resident[0].trains:
-        return resident[0].note_gradients()
-    segment = param.__dict__.get("_segment") or _segment_of(param)
+    if type(param) not in OFFLOADED_CLASSES:
+        segment = _segment_of(param)
+    elif param._lease is not None and param._lease.trains:
+        return param._lease.note_gradients()
+    else:
+        segment = param._segment
     residency, chunk = segment.residency, segment.chunk
     if residency is None:
         return
     with no_subclass_torch_function():
-        if param.grad is None:
-            return
-        if type(param.grad) is not ChunkTensor:  # later passes add to the ChunkTensor in place
-            # One that autograd has just made has not been added to.
-            if version_of(param.grad) and _is_the_callers(param, chunk):
-                keep_gradient_later(param)
-            else:
-                param.grad = _stored(residency, chunk, param, param.grad)
-        grad = param.grad
-    if chunk is None:
-        return
-    if not (chunk.backing.needs_reduce or residency.memory.non_blocking):
+        # Later passes add to a ChunkTensor in place, and leave nothing to do.
+        if type(grad := param.grad) is not ChunkTensor or grad._segment.is_in_transit():
+            if grad is None:
+                return
+            del grad  # it would count as a holder
+            _take_gradient(residency, chunk, param)
+            grad = param.grad
+    if chunk is None or not (chunk.backing.needs_reduce or residency.memory.non_blocking):
         return  # there is no one to tell, and no gain in leaving early
     gradients = grad._segment.chunk if isinstance(grad, ChunkTensor) else None
     is_in_chunk = gradients is not None and gradients.gradient_dtype is not None
     chunk.backing.after_gradient(is_in_chunk, residency.reduce_all)
     if gradients is not None:
-        gradients.arrivals += 1
-        if gradients.arrivals >= len(chunk.segments):
-            gradients.arrivals = 0
-            residency.locked(functools.partial(residency.release, (gradients,), HOLD_AFTER_BWD))
+        _send_off_if_complete(residency, chunk, gradients)
+
+
+def _take_gradient(residency: Residency, chunk: Chunk | None, param: Any) -> None:
+    if type(param.grad) is ChunkTensor:
+        param.grad = _stored(residency, chunk, param, param.grad.clone())
+    elif version_of(param.grad) and _is_the_callers(param, chunk):  # a new one is at version 0
+        keep_gradient_later(param)
+    else:
+        param.grad = _stored(residency, chunk, param, param.grad)
+
+
+def _send_off_if_complete(residency: Residency, chunk: Chunk, gradients: Chunk) -> None:
+    gradients.arrivals += 1
+    if gradients.arrivals >= len(chunk.segments):
+        gradients.arrivals = 0
+        residency.locked(functools.partial(residency.release, (gradients,), HOLD_AFTER_BWD))
+
+
+def hand_over(weight: Tensor, grad: Tensor) -> Tensor:
+    """A copy of a gradient that a compiled graph has made, in a chunk unless it has room outside.
+
+    Autograd gets it only when the whole graph has run. If that will make it `weight.grad` as it
+    is, it goes to its final place at once. Otherwise it waits in a chunk for transit.
+    """
+    segment = _segment_of(weight)
+    residency, chunk = segment.residency, segment.chunk
+    like = weight if weight.shape == grad.shape else grad
+    if residency is None or (residency.lease is not None and residency.lease.trains):
+        return torch.empty_like(like, dtype=grad.dtype).copy_(grad)
+    if chunk is None or not (
+        isinstance(weight, torch.nn.Parameter) and weight._layout().is_dense()
+    ):  # type: ignore[attr-defined]
+        return _stored_apart(residency, torch.empty_like(like, dtype=grad.dtype).copy_(grad))
+    is_final = weight.grad is None and weight.grad_dtype in (None, grad.dtype)
+    stored = _stored(residency, chunk, weight, grad, chunk.backing.needs_reduce or not is_final)
+    if (gradients := _segment_of(stored).chunk) is not None:
+        _send_off_if_complete(residency, chunk, gradients)
+    return stored
 
 
 def keep_gradient_later(param: Any) -> None:
@@ -120,7 +161,9 @@ def _segment_of(param: Any) -> Segment:
     return next((each._segment for each in chunk_tensors_in(param)), Segment())
 
 
-def _stored(residency: Residency, chunk: Chunk | None, param: Tensor, grad: Tensor) -> Tensor:
+def _stored(
+    residency: Residency, chunk: Chunk | None, param: Tensor, grad: Tensor, transit: bool = False
+) -> Tensor:
     if chunk is not None and chunk.backing.needs_reduce and grad.is_sparse:
         grad = grad.to_dense()
     if grad.requires_grad or not is_plain_dense(grad):
@@ -132,7 +175,7 @@ def _stored(residency: Residency, chunk: Chunk | None, param: Tensor, grad: Tens
     if nbytes * weights.dtype.itemsize > param._segment.nbytes * dtype.itemsize:  # it is expanded
         return _stored_apart(residency, grad)
 
-    gradients = gradient_chunk(residency, chunk, weights.dtype, dtype)
+    gradients = gradient_chunk(residency, chunk, weights.dtype, dtype, transit)
     start = param._segment.start * dtype.itemsize // weights.dtype.itemsize
     is_exposed = gradients.is_exposed()
     if is_exposed and start in gradients.handed_out and gradients.handed_out[start].is_held():
@@ -152,7 +195,7 @@ def _stored(residency: Residency, chunk: Chunk | None, param: Tensor, grad: Tens
             else:
                 residency.bring(gradients, to_add=True)
                 segment.place(residency, gradients, start, nbytes)
-                gradients.views[start, nbytes, layout].copy_(grad)
+                gradients.views[segment.locate(layout)].copy_(grad)
         except BaseException:
             residency.recover()
             raise

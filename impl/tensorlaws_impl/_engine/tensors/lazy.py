@@ -19,7 +19,12 @@ from tensorlaws_impl._engine.tensors.base import Arguments, Keywords, SegmentTen
 from tensorlaws_impl._engine.tensors.compute import compute
 from tensorlaws_impl._engine.tensors.ops import Op
 from tensorlaws_impl._engine.tensors.segment import Segment
-from tensorlaws_impl._private.engine import base_of, is_inside_autocast, no_subclass_torch_function
+from tensorlaws_impl._private.engine import (
+    base_of,
+    graph_task_id,
+    is_inside_autocast,
+    no_subclass_torch_function,
+)
 
 # What dequantizing does after its cast.
 _SCALINGS = ("mul", "div", "add", "sub")
@@ -75,6 +80,9 @@ def defer(func: Any, op: Op, args: Arguments, kwargs: Keywords) -> Tensor | None
 def _is_kept_cast(source: SegmentTensor, is_lazy: bool, options: Keywords) -> bool:
     """Whether this `_to_copy` is likely to be kept, by autograd or by autocast's cache."""
     chunk = source._segment.chunk
+    if chunk is not None and chunk.is_for_transit and graph_task_id() != -1:
+        # Autograd casts all gradients of a compiled graph to their `grad_dtype` before it adds one.
+        return options.get("device") in (None, source.device)
     if (
         options.get("device") not in (None, source.device)
         or options.get("layout") not in (None, torch.strided)

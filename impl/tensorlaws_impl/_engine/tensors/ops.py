@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,9 @@ READERS = frozenset(
 )
 # These are readers too, given such keywords.
 READERS_IF = {F.batch_norm: lambda keywords: keywords.get("training") is False}
+
+# The custom ops of compiled graphs, each with the function that runs it on offloaded tensors.
+KERNELS: dict[Any, Callable[..., Any]] = {}
 
 _ONE_BY_ONE = ("_foreach_", "_amp_foreach_")
 _FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_")

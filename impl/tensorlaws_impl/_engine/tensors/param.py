@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tensorlaws_impl._engine.layout import Layout
-from tensorlaws_impl._engine.tensors import fast_evicting, fast_resident, large_embedding
+from tensorlaws_impl._engine.tensors import fast_read, large_embedding
 from tensorlaws_impl._engine.tensors.base import find, is_plain_dense
 from tensorlaws_impl._engine.tensors.fetcher import ChunkFetcher, Defaults
 from tensorlaws_impl._engine.tensors.gradients import watch_gradient
-from tensorlaws_impl._engine.tensors.ops import READERS, READERS_IF
+from tensorlaws_impl._engine.tensors.ops import KERNELS, READERS, READERS_IF
 from tensorlaws_impl._engine.tensors.segment import Segment
 from tensorlaws_impl._engine.tensors.serializers import prepare_serializers
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
@@ -116,10 +116,10 @@ class HookParam(ChunkTensor, nn.Parameter):
         elif (func in READERS and not (kwargs and "out" in kwargs)) or (
             kwargs and func in READERS_IF and READERS_IF[func](kwargs)
         ):
-            if (result := fast_resident.call(func, args, kwargs)) is not None:
+            if (result := fast_read.call(func, args, kwargs)) is not None:
                 return result
-            if (result := fast_evicting.call(func, args, kwargs)) is not None:
-                return result
+        elif (kernel := KERNELS.get(func)) is not None:
+            return kernel(*args)
         elif func in _SPECIAL:
             with no_subclass_torch_function():
                 return _call_special(func, args, kwargs or {})

@@ -4,6 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from tensorlaws_impl._engine.layout import HOST, Layout, as_bytes
 from tensorlaws_impl._engine.residency.chores import Chore
 from tensorlaws_impl._engine.residency.chunk import Chunk
 from tensorlaws_impl._engine.residency.residency import Residency
+from tensorlaws_impl._engine.residency.views import Place, place_of
 from tensorlaws_impl._private.holders import WatchedStorage
 
 
@@ -34,6 +36,8 @@ class Segment:
     when_lost: Chore | None = None
     # An ordinary optimizer is about to make its state from this tensor; this tensor is such state.
     awaits_state = is_state = False
+    _located: tuple[Layout | None, Any] = None, None  # the latest call of `locate`
+    _stand_in: torch.UntypedStorage | None = None
     _reference: "weakref.ref[Segment] | None" = None
 
     @classmethod
@@ -118,13 +122,25 @@ class Segment:
         """Whether someone may write to the bytes with no op that the engine sees."""
         return self.shared is not None or (self.chunk is not None and self.chunk.is_exposed())
 
+    def is_in_transit(self) -> bool:
+        """Whether this is a gradient, or a lazy cast of one, that has yet to reach its own place."""
+        return self.recipe is not None or (self.chunk is not None and self.chunk.is_for_transit)
+
     def has_all_bytes(self) -> bool:
         return self.chunk is None or self.chunk.backing.has_all_bytes()
+
+    def locate(self, layout: Layout) -> Place:
+        """Where in the chunk a tensor with this layout lies."""
+        known, place = self._located
+        if known is not layout or place.start != self.start or place.nbytes != self.nbytes:
+            place = place_of(self.start, self.nbytes, layout)
+            self._located = layout, place
+        return place
 
     def on_device(self, layout: Layout) -> Tensor:
         """A plain tensor. If it is over a chunk, it is valid only while that is fetched."""
         if self.chunk is not None:
-            return self.chunk.views[self.start, self.nbytes, layout]
+            return self.chunk.views[self.locate(layout)]
         return layout.shifted(self.start).over(self.own_storage())
 
     def device_bytes(self) -> Tensor:
@@ -166,6 +182,12 @@ class Segment:
             return copy.untyped_storage()
 
         return residency.locked(fetch_copy)
+
+    def stand_in(self) -> torch.UntypedStorage:
+        """A storage with no bytes, from which a compiler learns the size and which tensors alias."""
+        if self._stand_in is None or self._stand_in.nbytes() != self.nbytes:
+            self._stand_in = torch.UntypedStorage(self.nbytes, device="meta")
+        return self._stand_in
 
     def copy_to(self, device: torch.device) -> torch.UntypedStorage:
         return as_bytes(self.read()).to(device, copy=True).untyped_storage()

@@ -10,15 +10,17 @@ from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.tensors import accumulate, dispatch
 from tensorlaws_impl._engine.tensors.base import DATA, SegmentTensor
 from tensorlaws_impl._engine.tensors.fetcher import with_fetched
+from tensorlaws_impl._engine.tensors.ops import KERNELS
 from tensorlaws_impl._engine.tensors.segment import Segment
 from tensorlaws_impl._engine.tensors.serializers import save_as_if_on
 from tensorlaws_impl._private import engine as private
+from tensorlaws_impl._private.compiler import is_being_compiled
 from tensorlaws_impl._private.engine import never_compile, no_subclass_torch_function
 
 _Self = TypeVar("_Self", bound="ChunkTensor")
 
 _ADD_IN_PLACE = torch.ops.aten.add_.Tensor
-_OWN_ATTRIBUTES = ("_segment", "_owner", "_home", "_resident", "_shortcut", "_known_layout")
+_OWN_ATTRIBUTES = ("_segment", "_owner", "_home", "_lease", "_shortcut", "_known_layout")
 
 
 class ChunkTensor(SegmentTensor):
@@ -32,6 +34,9 @@ class ChunkTensor(SegmentTensor):
         if func is _ADD_IN_PLACE and not kwargs and accumulate.add_to_gradient(*args):
             return args[0]
         with no_subclass_torch_function():
+            if (kernel := KERNELS.get(func)) is not None:
+                with private.lazy_bits_honoured():
+                    return kernel(*args)
             return dispatch.run(func, args, kwargs or {})
 
     @staticmethod
@@ -61,6 +66,8 @@ class ChunkTensor(SegmentTensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """The weight's own bytes, to read or write. They are on the host if it is in a chunk."""
+        if is_being_compiled() and self._segment.residency is not None:
+            return self._segment.stand_in()
         # On a fast path the tensor has its real storage, and a kernel written in Python wants that.
         if private.is_dispatch_off() or not self._has_all_bytes():
             return super().untyped_storage()

@@ -1,8 +1,7 @@
-"""The fast path for a model whose weights all fit in the budget.
+"""Keeps a model whose weights all fit in the budget on the device, for `fast_read.py`.
 
-It assumes that no chunk is evicted or stale. Each HookParam then has its real bytes as its storage,
-and a function that only reads them skips the dispatcher's call into Python. All else, and so every
-write, takes the general path.
+While no chunk is evicted or stale, each HookParam has its real bytes as its storage. Only functions
+that read use them. All else, and so every write, takes the general path.
 
 Autograd saves plain views of the buffers here. That is safe because a buffer is never reused: when
 room runs out, `end` drops the buffers from the pool, and they live as long as those views do.
@@ -10,9 +9,7 @@ room runs out, `end` drops the buffers from the pool, and they live as long as t
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from tensorlaws_impl._engine.interrupts import finish
@@ -21,11 +18,7 @@ from tensorlaws_impl._engine.residency.chunk import ABSENT, Chunk
 from tensorlaws_impl._engine.residency.residency import Residency
 from tensorlaws_impl._engine.tensors.base import SegmentTensor
 from tensorlaws_impl._private.engine import (
-    is_autocast_on,
-    is_plain_eager,
-    is_tracing,
     make_subclass,
-    no_dispatch,
     no_subclass_torch_function,
 )
 
@@ -42,10 +35,8 @@ class AllResident:
         # If the gradients fit too, they stay as autograd makes them, in room set aside for them.
         self.trains = gradients <= spare
         self.is_on = False
-        self.stats = residency.stats
+        self._stats = residency.stats
         self._reserved = gradients if self.trains else 0
-        self.chores = residency.chores
-        self.residency = weakref.ref(residency)
         self._store = residency.store
         self._chunks = chunks
         self._params = [weakref.ref(param) for param in params]
@@ -60,12 +51,13 @@ class AllResident:
         for param in (reference() for reference in self._params):
             if param is not None and param._segment.chunk is not None:
                 plain = param._segment.on_device(Layout.of(param))
-                param.__dict__["_resident"] = self, plain
+                param._forget_layout()
+                param._lease = self
                 param._take_storage(make_subclass(type(param), plain))
 
     def note_gradients(self) -> None:
         """Count the room that is set aside for gradients, now that it is in use."""
-        self.stats.peak_resident_bytes = self._store.allocated_bytes + self._reserved
+        self._stats.peak_resident_bytes = self._store.allocated_bytes + self._reserved
 
     def resume(self, residency: Residency) -> bool:
         """Upload what has changed on the host, unless it may change again. Tell whether it did."""
@@ -94,7 +86,7 @@ class AllResident:
         def leave() -> None:
             self.is_on = self.trains = False
             for reference in self._params:
-                if (param := reference()) is not None and "_resident" in vars(param):
+                if (param := reference()) is not None and param._lease is not None:
                     with no_subclass_torch_function():
                         param._rebind(param._segment, Layout.of(param))
                         grad = param.grad  # it goes into a chunk at the next backward pass
@@ -105,28 +97,3 @@ class AllResident:
 
         with residency.lock:
             finish(leave)
-
-
-def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
-    """The result of a function that only reads, or None if it has to take another path."""
-    lease, plain, records = None, [], torch.is_grad_enabled()
-    for arg in (*args, *kwargs.values()) if kwargs else args:
-        if type(arg) is not Tensor and isinstance(arg, Tensor):
-            lease, arg = arg.__dict__.get("_resident") or (None, None)
-            if lease is None or not lease.is_on or (records and not lease.trains):
-                return None
-        plain.append(arg)
-    # Autocast's copies of the weights would be saved for backward, outside the budget.
-    if lease is None or is_tracing() or (records and (is_autocast_on() or not is_plain_eager())):
-        return None
-    if lease.chores and (residency := lease.residency()) is not None:
-        residency.do_chores()
-        if not lease.is_on:
-            return None
-    lease.stats.hits += 1
-    if records:  # autograd has to see the parameters themselves
-        with no_subclass_torch_function(), no_dispatch():
-            return func(*args, **kwargs) if kwargs else func(*args)
-    if kwargs:
-        return func(*plain[: len(args)], **dict(zip(kwargs, plain[len(args) :], strict=True)))
-    return func(*plain)

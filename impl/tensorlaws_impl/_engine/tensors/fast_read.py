@@ -1,4 +1,4 @@
-"""The fast path for a model that does not fit: a function that only reads runs like one op.
+"""The fast path above autograd: a function that only reads its weights runs like one op.
 
 It assumes that the operands are whole tensors of one model, and that nothing watches or transforms
 ops. Their chunks are fetched once, and the function gets views that are kept with the buffers, so
@@ -7,10 +7,13 @@ the dispatcher never calls into Python. Any other call takes the general path.
 With a graph to record, autograd has to see the parameters themselves, so they have the views as
 their storage during the call. Saved-tensor hooks keep the place of a weight in its stead. Backward
 fetches it again and is lent a view, and a buffer is not reused while such a view is alive.
+
+In a model that fits, the parameters have that storage all the time (`all_resident.py`), so there is
+nothing to fetch and no need of hooks.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,20 +23,25 @@ from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.residency.chunk import Chunk
 from tensorlaws_impl._engine.residency.residency import HOLD_AFTER_FWD, Residency
 from tensorlaws_impl._engine.residency.views import Place
-from tensorlaws_impl._engine.tensors.base import DATA, SegmentTensor
+from tensorlaws_impl._engine.tensors.base import DATA, OFFLOADED_CLASSES, SegmentTensor
 from tensorlaws_impl._engine.tensors.segment import Segment
 from tensorlaws_impl._private import engine as private
 from tensorlaws_impl._private.engine import (
     base_of,
+    is_autocast_on,
     is_plain_eager,
     never_compile,
     no_dispatch,
     no_subclass_torch_function,
+    pop_saved_tensor_hooks,
+    push_saved_tensor_hooks,
+    saved_tensor_hooks_are_allowed,
     version_of,
 )
 
 _set_storage = DATA.__set__
 _COMMON_OTHERS = frozenset([Tensor, type(None), int, float, bool, tuple])  # spares isinstance
+_MOST_SAVED_VIEWS = 16
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -45,69 +53,97 @@ class _Shortcut:
     segment: Segment
     place: Place
     hollow: SegmentTensor  # an alias that has the tensor's own storage and version counter
+    resident: Tensor | None  # in a model that fits, the view that is the tensor's storage
+    # The places of the views of it that autograd has saved, by their shape, strides and offset.
+    saved_views: dict[Any, Place] = dataclasses.field(default_factory=dict)
 
     def __deepcopy__(self, memo: object) -> None:
         """Code that copies a tensor's attributes to a plain tensor must not copy the engine."""
 
 
+_Operands = list[tuple[int, _Shortcut]]  # each with its position among the arguments
+
+
 def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
     """The result of a function that only reads, or None if it has to take the general path."""
     values = [*args, *kwargs.values()] if kwargs else [*args]
-    operands: dict[int, _Shortcut] = {}  # by position
-    first, has_one_chunk = None, True
-    for position, value in enumerate(values):
-        if type(value) not in _COMMON_OTHERS and isinstance(value, Tensor):
-            shortcut = value.__dict__.get("_shortcut")
+    operands: _Operands = []
+    chunk, has_one_chunk, position = None, True, -1
+    for value in values:
+        position += 1
+        if type(value) in OFFLOADED_CLASSES:
+            shortcut = value._shortcut
             if shortcut is None or shortcut.segment.chunk is not shortcut.chunk:
                 shortcut = _make_shortcut(value)
                 if shortcut is None:
                     return None
-            operands[position] = shortcut
-            if first is None:
-                first = shortcut
-            elif shortcut.chunk is not first.chunk:
+            operands.append((position, shortcut))
+            if chunk is None:
+                chunk, residency = shortcut.chunk, shortcut.residency
+            elif shortcut.chunk is not chunk:
                 has_one_chunk = False
-    if first is None or not is_plain_eager():
+        elif type(value) not in _COMMON_OTHERS and isinstance(value, Tensor):
+            return None
+    if chunk is None or not is_plain_eager():
         return None
-    residency, records = first.residency, is_grad_enabled()
-    if records and (private.is_autocast_on() or not private.saved_tensor_hooks_are_allowed()):
+    records = is_grad_enabled()
+    # Autocast's copies of the weights would be saved for backward, outside the budget.
+    if records and (is_autocast_on() or not saved_tensor_hooks_are_allowed()):
         return None
     if residency.chores:
         residency.do_chores()
+        if any(
+            values[at]._shortcut is not each or each.segment.chunk is not each.chunk
+            for at, each in operands
+        ):
+            return None
+
+    if (lease := residency.lease) is not None:
+        if not lease.is_on or (records and not lease.trains):
+            return None
+        for position, shortcut in operands:
+            if shortcut.resident is None or shortcut.residency is not residency:
+                return None
+            values[position] = shortcut.resident
+        residency.stats.hits += 1
+        if records:
+            with no_subclass_torch_function(), no_dispatch():
+                return func(*args, **kwargs) if kwargs else func(*args)
+        return _call_with(func, values, kwargs) if kwargs else func(*values)
 
     with residency.lock:
         try:
             if has_one_chunk:
-                residency.bring(first.chunk)
-            elif not _bring_together(residency, operands.values()):
+                residency.bring(chunk)
+            elif not _bring_together(residency, operands):
                 return None
             if records:
                 return _record(func, args, kwargs, values, operands)
-            for position, shortcut in operands.items():
+            for position, shortcut in operands:
                 values[position] = shortcut.chunk.views[shortcut.place]
-            if kwargs:
-                keywords = dict(zip(kwargs, values[len(args) :], strict=True))
-                return func(*values[: len(args)], **keywords)
-            return func(*values)
+            return _call_with(func, values, kwargs) if kwargs else func(*values)
         except BaseException:
             residency.recover()
             raise
 
 
-def _bring_together(residency: Residency, operands: Collection[_Shortcut]) -> bool:
-    chunks = {each.chunk: each.chunk.nbytes for each in operands}
+def _call_with(func: Any, values: list[Any], kwargs: dict[str, Any]) -> Any:
+    count = len(values) - len(kwargs)
+    return func(*values[:count], **dict(zip(kwargs, values[count:], strict=True)))
+
+
+def _bring_together(residency: Residency, operands: _Operands) -> bool:
+    chunks = {each.chunk: each.chunk.nbytes for _, each in operands}
     if sum(chunks.values()) > residency.store.budget:
         return False
-    if any(each.residency is not residency for each in operands):
+    if any(each.residency is not residency for _, each in operands):
         return False
     residency.fetch([*chunks])
     residency.release(chunks, HOLD_AFTER_FWD)  # the lock keeps them in place
     return True
 
 
-def _make_shortcut(tensor: Tensor) -> _Shortcut | None:
-    if not isinstance(tensor, SegmentTensor) or "_resident" in tensor.__dict__:
-        return None
+def _make_shortcut(tensor: SegmentTensor) -> _Shortcut | None:
     segment = tensor._segment
     residency, chunk = segment.residency, segment.chunk
     if residency is None or chunk is None or not (residency.has_model and residency.has_fast_paths):
@@ -122,45 +158,53 @@ def _make_shortcut(tensor: Tensor) -> _Shortcut | None:
             return None
         with torch.inference_mode(False):
             hollow = private.make_subclass(tensor._view_class(), tensor)
-    hollow.__dict__["_segment"] = segment
-    shortcut = _Shortcut(residency, chunk, segment, (segment.start, segment.nbytes, layout), hollow)
-    tensor.__dict__["_shortcut"] = shortcut
-    return shortcut
+    hollow._segment = segment
+    resident = None if tensor._lease is None else segment.on_device(layout)
+    tensor._shortcut = _Shortcut(
+        residency, chunk, segment, segment.locate(layout), hollow, resident
+    )
+    return tensor._shortcut
 
 
-def _record(
-    func: Any, args: Any, kwargs: Any, values: list[Any], operands: dict[int, _Shortcut]
-) -> Any:
+def _record(func: Any, args: Any, kwargs: Any, values: list[Any], operands: _Operands) -> Any:
     with no_subclass_torch_function(), no_dispatch():
         try:
-            for position, shortcut in operands.items():
+            for position, shortcut in operands:
                 _set_storage(values[position], shortcut.chunk.views[shortcut.place])
-            private.push_saved_tensor_hooks(_pack, _unpack)
+            push_saved_tensor_hooks(_pack, _unpack)
             result = func(*args, **kwargs) if kwargs else func(*args)
-            private.pop_saved_tensor_hooks()
-            for position, shortcut in operands.items():
+            pop_saved_tensor_hooks()
+            for position, shortcut in operands:
                 _set_storage(values[position], shortcut.hollow)
         except BaseException:  # a `finally` could itself be interrupted
             if private.has_saved_tensor_hooks():
-                private.pop_saved_tensor_hooks()
-            for position, shortcut in operands.items():
+                pop_saved_tensor_hooks()
+            for position, shortcut in operands:
                 _set_storage(values[position], shortcut.hollow)
             raise
     return result
 
 
 # What is saved: a tensor whose version tells of writes, that version, and how to get the values.
-# That is None for an activation, the weight itself, or the layout of a view of a weight.
+# That is None for an activation, the weight itself, or the place of a view of a weight.
 _Saved = tuple[Any, int, Any]
 
 
 @never_compile
 def _pack(tensor: Tensor) -> _Saved:
     weight = base_of(tensor) if type(tensor) is Tensor else tensor
-    if weight is None or not isinstance(weight, SegmentTensor):
+    if type(weight) not in OFFLOADED_CLASSES:
         return tensor.detach(), version_of(tensor), None  # an output must not hold its own node
-    hollow = weight.__dict__["_shortcut"].hollow
-    return hollow, version_of(hollow), weight if weight is tensor else Layout.of(tensor)
+    shortcut = weight._shortcut
+    if weight is tensor:
+        return shortcut.hollow, version_of(tensor), weight
+    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()  # no reader changes the rest
+    place = shortcut.saved_views.get(geometry)
+    if place is None:
+        if len(shortcut.saved_views) >= _MOST_SAVED_VIEWS:
+            shortcut.saved_views.clear()
+        place = shortcut.saved_views[geometry] = shortcut.segment.locate(Layout.of(tensor))
+    return shortcut.hollow, version_of(tensor), place
 
 
 @never_compile
@@ -174,19 +218,20 @@ def _unpack(saved: _Saved) -> Tensor:
         )
     if source is None:
         return tensor
-    if type(source) is Layout:
-        segment, layout = tensor._segment, source
-    elif shortcut := source.__dict__.get("_shortcut"):  # it may have been given new data
-        segment, layout = shortcut.segment, shortcut.place[2]
+    if type(source) is Place:
+        segment, place = tensor._segment, source
+    elif (shortcut := source._shortcut) is not None:  # it may have been given new data
+        segment, place = shortcut.segment, shortcut.place
     else:
         return source
     residency, chunk = segment.residency, segment.chunk
-    if chunk is None or is_grad_enabled():  # a graph of the backward pass would keep the view
-        return tensor._view_class()._over(segment, layout)
+    # The segment may have moved since. And a graph of the backward pass would keep the view.
+    if chunk is None or place.start != segment.start or is_grad_enabled():
+        return tensor._view_class()._over(segment, place.layout)
     with residency.lock:
         try:
             residency.bring(chunk)
-            return chunk.views.lend((segment.start, segment.nbytes, layout))
+            return chunk.views.lend(place)
         except BaseException:
             residency.recover()
             raise
