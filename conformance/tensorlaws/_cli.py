@@ -139,6 +139,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--op", action="append", default=[], metavar="GLOB", help="draw only the ops that match")
     add("--seed", type=int, metavar="N", help="starts the search (default: a new one)")
     _add_limits(exploring)
+    add("-x", action="store_true", dest="stops_at_fault", help="stop at the first fault")
     _add_reporting(exploring)
 
     merging = command("merge", "join the JSON reports of shards, and judge them as one")
@@ -193,14 +194,15 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _explore(args: argparse.Namespace) -> int:
-    from tensorlaws._explore.command import explore  # the other commands need none of it
+    from tensorlaws._explore.command import Options, explore  # only this needs coverage.py
 
     publisher = _publisher(args, _target_files(args))
     seed = random.randrange(10**6) if args.seed is None else args.seed
     lanes = list(dict.fromkeys(args.device or ["cpu"]))
     asked = Report([], seed, "explore", lanes, laws=args.law or ["*"], ops=args.op)
     workers = args.workers or default_workers(lanes)
-    return explore(args.targets, asked, args.max_time, args.timeout, workers, publisher)
+    options = Options(args.targets, args.max_time, args.timeout, workers, args.stops_at_fault)
+    return explore(asked, options, publisher)
 
 
 def _merge(args: argparse.Namespace) -> int:

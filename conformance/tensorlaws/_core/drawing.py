@@ -37,6 +37,11 @@ def as_test(strategy: st.SearchStrategy[T], body: Callable[[T], None], **setting
     return quiet(hypothesis.given(example=strategy)(test))
 
 
+def random_bytes(chance: random.Random, simple: bool) -> bytes:
+    data = chance.randbytes(_BYTES)
+    return data.translate(_MOSTLY_ZEROS) if simple else data
+
+
 def examples_of(
     strategy: st.SearchStrategy[T], count: int, chance: random.Random
 ) -> Iterator[tuple[T, bytes]]:
@@ -44,8 +49,7 @@ def examples_of(
     drawn: list[T] = []
     test = as_test(strategy, drawn.append)
     for attempt in range(count * _ATTEMPTS):
-        data = chance.randbytes(_BYTES)
-        used = fuzz_one_input(test, data.translate(_MOSTLY_ZEROS) if attempt % 5 == 4 else data)
+        used = fuzz_one_input(test, random_bytes(chance, simple=attempt % 5 == 4))
         if used is not None:
             yield drawn.pop(), used
             count -= 1

@@ -15,3 +15,4 @@ PROFILES = {
     "quick": Profile("quick", samples=3, effort=1, timeout=30),
     "full": Profile("full", samples=None, effort=20, timeout=120),
 }
+SEARCH = Profile("explore", samples=None, effort=1, timeout=30)  # no choice of ``--profile``

@@ -24,6 +24,10 @@ class _SameFault(Exception):
     """Tells Hypothesis that a case still fails."""
 
 
+class _Enough(BaseException):
+    """Ends the shrinking. Hypothesis would go on drawing cases that are no longer run."""
+
+
 def shrink(
     trial: Trial[Any],
     case: Case,
@@ -51,10 +55,14 @@ def shrink(
 
     def attempt(other: Case) -> None:
         nonlocal smallest
+        if time.monotonic() > deadline:
+            raise _Enough
         other.origin = case.origin  # a cause is sought in another way for a case that was drawn
         if complete(other).id not in outcomes:
-            may_run = len(outcomes) < limit and time.monotonic() < deadline
-            outcomes[other.id] = same_fault(other) if may_run else None
+            if len(outcomes) >= limit:
+                raise _Enough
+            outcomes[other.id] = same_fault(other)
+            trial.announce(None)  # the time that Hypothesis takes is not the case's
         if came := outcomes[other.id]:
             smallest = other, came  # Hypothesis ends by running its smallest example again
             raise _SameFault
@@ -62,9 +70,9 @@ def shrink(
     # The first call saves the failure in the database, and the second shrinks what it finds there.
     phases = [Phase.reuse, Phase.shrink]
     test = as_test(strategy, attempt, database=InMemoryExampleDatabase(), phases=phases)
-    with contextlib.suppress(_SameFault):
+    with contextlib.suppress(_SameFault, _Enough):
         fuzz_one_input(test, data)
         return smallest  # the strategy does not repeat, as when it draws from torch's generator
-    with contextlib.suppress(_SameFault):
+    with contextlib.suppress(_SameFault, _Enough):
         test()
     return smallest

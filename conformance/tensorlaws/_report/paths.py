@@ -48,6 +48,12 @@ def portable(results: Iterable[Result], adapters: Iterable[str]) -> list[Result]
     return list(map(shorten_all, results))
 
 
+def portable_path(path: str) -> str:
+    """One file's path, as ``portable`` gives it in a blame."""
+    [result] = portable([Result("", "", "", None, "", blame=f"{path}:0")], [])
+    return str(result.blame).removesuffix(":0")
+
+
 def _relative(path: str) -> str:
     on_this_drive = Path(path).is_absolute() and Path(path).drive == Path.cwd().drive
     return Path(os.path.relpath(path) if on_this_drive else path).as_posix()

@@ -50,13 +50,13 @@ def results_of(
         of_op = replace(blank, op=op, extra=extra)
         result, examples = _result(law, trial, of_op, list(cases.values()))
         if law.is_users and result.verdict == "not_exercised":
-            _demand_that_plain_torch_runs(law, trial, examples[0])
+            demand_that_plain_torch_runs(law, trial, examples[0])
         found.append(with_examples(law, trial, result, examples, found, scripts))
         trial.announce(None)
         yield found[-1]
 
 
-def _demand_that_plain_torch_runs(law: Law, trial: Trial[Any], example: Example) -> None:
+def demand_that_plain_torch_runs(law: Law, trial: Trial[Any], example: Example) -> None:
     """A law that plain torch itself never passes is a mistake, unless meta only lacks values."""
     finding = example.failure.finding
     lacks_values = trial.lane.name == "meta" and "meta" in finding.message.lower()

@@ -8,7 +8,7 @@ from tensorlaws import _targets
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import crash_from
 from tensorlaws._core.lane import open_lane
-from tensorlaws._core.profile import PROFILES
+from tensorlaws._core.profile import PROFILES, SEARCH
 from tensorlaws._core.trial import Side, Trial
 from tensorlaws._kinds.offload.side import Engine
 from tensorlaws._kinds.recorder.side import Recorders
@@ -40,7 +40,8 @@ def open_trial(
     except Exception as error:
         problem = crash_from(error, "its adapter").message
         raise UsageError(f"subject {subject.name} on {lane}: {problem}") from error
-    chosen = replace(PROFILES[profile], timeout=timeout or PROFILES[profile].timeout)
+    chosen = SEARCH if profile == SEARCH.name else PROFILES[profile]
+    chosen = replace(chosen, timeout=timeout or chosen.timeout)
     return Trial(subject, target, SIDES[subject._kind], opened, chosen, seed)
 
 

@@ -1,0 +1,1 @@
+"""Whole programs for tensor subjects."""
