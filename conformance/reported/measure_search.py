@@ -4,7 +4,6 @@ The search runs in a forked process, keeps no failures and writes no scripts.
 """
 
 import argparse
-
 import multiprocessing
 import os
 import tempfile
@@ -26,12 +25,17 @@ def search(task, seconds):
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for _ in Search(task, trial, memory, clock=time.process_time).run(seconds):
-            if not memory.faults or "FIRST" not in globals(): globals()["T"] = time.process_time()
-            if memory.faults: globals()["FIRST"] = 1
+            if not memory.faults or "FIRST" not in globals():
+                globals()["T"] = time.process_time()
+            if memory.faults:
+                globals()["FIRST"] = 1
             if memory.explained:
                 break
     found = next((fault.message[-200:] for fault in memory.faults.values()), "MISSED")
-    print(f"{task.subject}: {T:.1f} {time.process_time():.1f} s, {memory.cases} cases: {found}", flush=True)
+    print(
+        f"{task.subject}: {T:.1f} {time.process_time():.1f} s, {memory.cases} cases: {found}",
+        flush=True,
+    )
 
 
 def main():
@@ -47,7 +51,9 @@ def main():
     for target, subject in (pair for each in args.targets for pair in _targets.load(each).items()):
         kind, options = subject._kind, {"seed": args.seed, "steers": args.steers, "scripts": False}
         task = Task(target, subject.name, kind, args.device, (MACHINES[kind].law,), **options)
-        child = multiprocessing.get_context("fork").Process(target=search, args=(task, args.seconds))
+        child = multiprocessing.get_context("fork").Process(
+            target=search, args=(task, args.seconds)
+        )
         child.start()
         child.join()
 

@@ -160,7 +160,7 @@ class StaleSum(Overriding):
     def handle(name, func, args, kwargs):
         if name == "sum" and len(args) == 1 and not kwargs and not args[0].requires_grad:
             return vars(args[0]).setdefault("total", func(*args)).clone()
-        if name.endswith("_") and name not in ("__get__", "__getitem__") or "out" in kwargs:
+        if (name.endswith("_") and name not in ("__get__", "__getitem__")) or "out" in kwargs:
             for each in tree_leaves((args, kwargs)):
                 getattr(each, "__dict__", {}).pop("total", None)
 

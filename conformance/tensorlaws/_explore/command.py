@@ -63,7 +63,9 @@ def explore(report: Report, options: Options, publisher: Publisher) -> int:
         close_templates(keep_bare=True)
     for searcher in searchers:
         for doubt in searcher.unconfirmed.values():
-            console.say(f"tensorlaws: {searcher.task.subject}: not counted, as it was seen only once: a case {doubt}")
+            console.say(
+                f"tensorlaws: {searcher.task.subject}: not counted, as it was seen only once: a case {doubt}"
+            )
     report = replace(report, results=_results(searchers), unreached=_unreached(searchers))
     status = publisher.publish(report)
     return stopped.exit_status if stopped else status
@@ -84,7 +86,11 @@ def _planned(report: Report, options: Options, publisher: Publisher) -> tuple[Re
         applying = [MACHINES[kind].law, *(job.law for job in jobs)]
         usual = [law for law in applying if law not in all_laws() and "*" in report.laws]
         if laws := tuple(law for law in applying if law in usual or law in named):
-            old = baseline.causes_of(subject) | baseline.searched_causes_of(subject) if baseline else ()
+            old = (
+                baseline.causes_of(subject) | baseline.searched_causes_of(subject)
+                if baseline
+                else ()
+            )
             task = Task(target, subject, kind, lane, laws, (*report.ops,), report.seed)
             settings = {"timeout": options.timeout, "scripts": publisher.writes_scripts}
             tasks.append(replace(task, old_causes=frozenset(old), **settings))
@@ -241,7 +247,9 @@ class _Searcher:
                 self._end, self._is_open = max(self._end, item), True
         return not is_finished
 
-    def _after_death(self, step: str | None, failure: Failure, output: str, is_certain: bool = False) -> None:
+    def _after_death(
+        self, step: str | None, failure: Failure, output: str, is_certain: bool = False
+    ) -> None:
         """Arrange for the next worker to go on with the input, without taking the fatal step."""
         memory, self._has_died = self.memory, True
         current = next(self._current(), None)

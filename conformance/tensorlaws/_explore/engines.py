@@ -17,7 +17,14 @@ from tensorlaws._explore.machine import Listing, Machine
 from tensorlaws._explore.tensors.settings import in_thread
 from tensorlaws._kinds.offload.cases import Scenario, scenarios_in
 from tensorlaws._kinds.offload.catalog import EXPRESSIONS, ROW_BY_ROW, SMOOTH, WithModels, using
-from tensorlaws._kinds.offload.laws import access, backward, isolation, recovery, state_dict, updates
+from tensorlaws._kinds.offload.laws import (
+    access,
+    backward,
+    isolation,
+    recovery,
+    state_dict,
+    updates,
+)
 from tensorlaws._kinds.offload.laws.layers import of_layer
 from tensorlaws._kinds.offload.models import BUDGET, ROOMY, WIDTH
 from tensorlaws._kinds.offload.side import Engine
@@ -97,7 +104,11 @@ _STEPS = [
         on_ranks=False,
     ),
     Step("clip_norm", "nn.utils.clip_grad_norm_(model.parameters(), 0.1)", "training"),
-    Step("clip_value", f"{_BACKWARD}\nnn.utils.clip_grad_value_(model.parameters(), 0.01)", "training"),
+    Step(
+        "clip_value",
+        f"{_BACKWARD}\nnn.utils.clip_grad_value_(model.parameters(), 0.01)",
+        "training",
+    ),
     Step("scheduler", "for group in optimizer.param_groups:\n    group['lr'] /= 2", "training"),
     Step("freeze_later", "model.zero_grad()\n{p}.requires_grad_(False)", "training"),
     Step("thaw_later", "{p}.requires_grad_()", "training"),
@@ -181,7 +192,9 @@ class Schedules(Machine):
         widest = max(width, WIDTH) if any(name == "wide" for name, _ in self.layers) else WIDTH
         least = BUDGET * widest // WIDTH * (2 if self.dtype == "float64" else 1)
         self.layers = [(n, s.format(width) if n == "wide" else s) for n, s in self.layers]
-        self.budget = max(least, choices.among((0, 0, 0, least * 3 // 2, 2 * least, 3 * least, ROOMY)))
+        self.budget = max(
+            least, choices.among((0, 0, 0, least * 3 // 2, 2 * least, 3 * least, ROOMY))
+        )
         self.budget += choices.size() * choices.among((0, 0, 1, 4, 64))
         self.steps: list[tuple[Step, str]] = []
 
@@ -224,7 +237,9 @@ class Schedules(Machine):
         program = Schedule((*opening,), tuple(source for _, source in self.steps), (*closing,))
         simpler = [of_layer(self.trial, *layer) for layer in self.layers]
         simpler += [_scenarios()[op] for op in dict.fromkeys(self.ops) if op in _scenarios()]
-        scenario = Scenario("", program, needs=(*needs,), builds_on=simpler, cause=self._cause(text))
+        scenario = Scenario(
+            "", program, needs=(*needs,), builds_on=simpler, cause=self._cause(text)
+        )
         # Under autocast, float32 gradients have the errors of bfloat16.
         setting = {"tolerance": 0.04} if "autocast" in text else {}
         case = scenario.case(self.ranks, self.budget, **setting)
@@ -255,7 +270,9 @@ class Schedules(Machine):
         why = "rounding alone moves plain torch's result as far"
         if right is None or any(each is None for each in moved):
             return why
-        spread = max(float(records.distance(each, right).max()) for each in moved if each is not None)
+        spread = max(
+            float(records.distance(each, right).max()) for each in moved if each is not None
+        )
         largest = float(right.abs().max())
         if _MARGIN * spread <= found.atol:
             return None
@@ -268,8 +285,15 @@ class Schedules(Machine):
 
 @functools.cache
 def _scenarios() -> dict[str, Scenario]:
-    modules = {access: "access", backward: "training", updates: "training", state_dict: "state_dict"}
-    found = [each for module, needs in modules.items() for each in scenarios_in(module.__name__, needs)]
+    modules = {
+        access: "access",
+        backward: "training",
+        updates: "training",
+        state_dict: "state_dict",
+    }
+    found = [
+        each for module, needs in modules.items() for each in scenarios_in(module.__name__, needs)
+    ]
     found += [*scenarios_in(recovery.__name__), *scenarios_in(isolation.__name__)]
     return {each.op: each for each in found}
 

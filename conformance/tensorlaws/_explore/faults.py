@@ -14,8 +14,8 @@ from tensorlaws._core.subject import KNOWN_KEY
 from tensorlaws._core.trial import Failure, Trial
 from tensorlaws._explain.cause import cause_of
 from tensorlaws._explain.location import EXPLAINED
-from tensorlaws._explain.shrink import shrink
 from tensorlaws._explain.mistake import mistake_of
+from tensorlaws._explain.shrink import shrink
 from tensorlaws._explore.memory import Memory, Saved
 from tensorlaws._explore.space import Drawn, Space
 from tensorlaws._run import known
@@ -47,14 +47,18 @@ class Faults:
         times = self._memory.familiar[_way_to_fail(drawn, failure)]
         return not times or self._memory.experience.share_of("faults") < _SHARE / min(times, 5)
 
-    def explain(self, space: Space, drawn: Drawn, failure: Failure, end: float) -> Generator[None, None, Failure]:
+    def explain(
+        self, space: Space, drawn: Drawn, failure: Failure, end: float
+    ) -> Generator[None, None, Failure]:
         """Add the fault to the memory, and yield each time that it is there in a better form.
 
         Returns the failure, or the one of torch's own that it has turned out to be.
         """
         trial, memory, given = self._trial, self._memory, drawn.input
         smaller = _Smaller(space, memory, drawn, failure, self._clock)
-        smaller.end = min(end + _SECONDS_TO_SHRINK, self._clock() + _SECONDS_TO_REDUCE * space.law.time_factor)
+        smaller.end = min(
+            end + _SECONDS_TO_SHRINK, self._clock() + _SECONDS_TO_REDUCE * space.law.time_factor
+        )
         drawn = space.cut(drawn, failure, smaller.still_fails)
         location = cause_of(trial, drawn.case, smaller.failure_of(drawn))
         if location.cause not in memory.explained:
@@ -100,8 +104,12 @@ class Faults:
 
         self._trial.announce(None)
         seconds = min(end - self._clock(), _SECONDS_TO_SHRINK)
-        case, failure = shrink(self._trial, case, failure, space.law.complete, time.monotonic() + seconds, judged)
-        return Example(case, failure, replace(cause_of(self._trial, case, failure), cause=location.cause))
+        case, failure = shrink(
+            self._trial, case, failure, space.law.complete, time.monotonic() + seconds, judged
+        )
+        return Example(
+            case, failure, replace(cause_of(self._trial, case, failure), cause=location.cause)
+        )
 
     def _keep(self, space: Space, example: Example, is_final: bool) -> None:
         trial, law, cause = self._trial, space.law, str(example.location.cause)
@@ -151,7 +159,12 @@ class _Smaller:
     """Tells whether a smaller case has the same fault."""
 
     def __init__(
-        self, space: Space, memory: Memory, drawn: Drawn, failure: Failure, clock: Callable[[], float]
+        self,
+        space: Space,
+        memory: Memory,
+        drawn: Drawn,
+        failure: Failure,
+        clock: Callable[[], float],
     ) -> None:
         self._space, self._memory, self._clock = space, memory, clock
         self.first = drawn
@@ -191,7 +204,9 @@ class _Smaller:
             return None
         if self._space.doubt(case, failure):
             return None
-        return None if self.cause and cause_of(trial, case, failure).cause != self.cause else failure
+        return (
+            None if self.cause and cause_of(trial, case, failure).cause != self.cause else failure
+        )
 
 
 def _signs_of(case: Case, failure: Failure) -> tuple[Any, ...]:

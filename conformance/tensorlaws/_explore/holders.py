@@ -12,11 +12,28 @@ from tensorlaws._explore.machine import Machine
 from tensorlaws._explore.tensors import operands
 from tensorlaws._inputs.operands import Layout
 from tensorlaws._kinds.state import calls, invariants
-from tensorlaws._kinds.state.cases import DEVICE, HOST, Builder, Call, Check, Scene, bad, enter, short_move
+from tensorlaws._kinds.state.cases import (
+    DEVICE,
+    HOST,
+    Builder,
+    Call,
+    Check,
+    Scene,
+    bad,
+    enter,
+    short_move,
+)
 from tensorlaws._kinds.state.subject import StateSubject
 
 _ROLES = Menu.of(
-    {"trans_state": 4, "reset_payload": 3, "copy_payload": 3, "move_to": 3, "set_null": 1, "make": 1}
+    {
+        "trans_state": 4,
+        "reset_payload": 3,
+        "copy_payload": 3,
+        "move_to": 3,
+        "set_null": 1,
+        "make": 1,
+    }
 )
 # These hold after any call. None stands for what the call itself must do.
 _CHECKS: list[Check | None] = [
@@ -92,7 +109,11 @@ class Holders(Machine):
     def case(self) -> Case:
         *earlier, last = self.calls
         check = self.check if earlier else None
-        if check and check[0] is invariants.byte_counts and not self.trial.adapter._has("live_bytes"):
+        if (
+            check
+            and check[0] is invariants.byte_counts
+            and not self.trial.adapter._has("live_bytes")
+        ):
             check = None
         needed = "ab" if check and check[0] is calls.leaves_others_alone else "a" * bool(earlier)
         scene, last = Scene((*earlier,), may_fail=True, needed=needed), replace(last, on="a")

@@ -114,7 +114,9 @@ def read(kind: type[Machine], trial: Trial[Any], data: bytes) -> Built:
     return _run(kind, trial, rows())
 
 
-def _run(kind: type[Machine], trial: Trial[Any], rows: Iterator[Choices], steps: int | None = None) -> Built:
+def _run(
+    kind: type[Machine], trial: Trial[Any], rows: Iterator[Choices], steps: int | None = None
+) -> Built:
     start = next(rows)
     machine, kept = kind(trial, start), [start.taken]
     while len(kept) <= (kind.most_steps if steps is None else steps):

@@ -67,7 +67,9 @@ def _classes(trial: Trial[Any]) -> tuple[type, ...]:
     if adapter._kind == "tensor":
         return traits_of(trial).kind.__mro__
     if adapter._kind == "recorder":
-        return type(adapter.make(keep_int_input_tensors=False, keep_all_input_tensors=False)).__mro__
+        return type(
+            adapter.make(keep_int_input_tensors=False, keep_all_input_tensors=False)
+        ).__mro__
     return type(adapter._sample).__mro__ if adapter._kind == "state" else ()
 
 

@@ -102,7 +102,9 @@ class _Input:
             kind, items = "list", items[:1]
         steps = [f"[{n}]" for n in range(len(items))]
         listed = " ".join(f"{item}," for item in items)
-        source = {"list": f"[{listed}]", "tuple": f"({listed})", "deque": f"deque([{listed}])"}.get(kind)
+        source = {"list": f"[{listed}]", "tuple": f"({listed})", "deque": f"deque([{listed}])"}.get(
+            kind
+        )
         if kind.endswith("Pair"):
             source, steps = f"{kind}({listed})", [".first", ".second"]
         elif source is None:
@@ -162,10 +164,14 @@ class Recordings(Machine):
         elif not self._has_mixed_views(made):
             for got, (want, tensor) in pairs[:6]:
                 is_kept = self.keep == "integers" and _is_whole(tensor)
-                lines.append(f"yield Same({got}, {want if is_kept else f'torch.ones_like({want})'})")
+                lines.append(
+                    f"yield Same({got}, {want if is_kept else f'torch.ones_like({want})'})"
+                )
         shared = [(got, want) for got, (want, tensor) in pairs[:12] if tensor.numel()]
         if len(shared) > 1 and "aliasing" not in self.trial.adapter.waives:
-            sides = (f"pairs_in_one_storage([{', '.join(side)}])" for side in zip(*shared, strict=True))
+            sides = (
+                f"pairs_in_one_storage([{', '.join(side)}])" for side in zip(*shared, strict=True)
+            )
             lines.append(f"yield Same({', '.join(sides)})")
         return [*lines, "yield Same(bool(recorder.has_data()), True)"]
 
@@ -188,7 +194,9 @@ class Recordings(Machine):
         opening = f"recorder = {making(self.keep)}"
         program = Calls((opening,), (*self.steps,), (*closing,))
         has_strides = "strides" not in self.trial.adapter.waives
-        rules: Any = VALUES if self.compares_values else replace(FORM, strides=has_strides, flags=True)
+        rules: Any = (
+            VALUES if self.compares_values else replace(FORM, strides=has_strides, flags=True)
+        )
         case = Case({}, (), self.ops[-1] if self.ops else "get", program, rules=rules)
         case.simpler = lambda: [simplest(self.trial)]
         return case

@@ -57,7 +57,9 @@ class Task:
     steers: bool = True  # False ignores the subject's source, to measure what that is worth
 
 
-def search_in_worker(task: Task, memory: Memory, start: int, end: float, least: float, note: Path) -> Iterator[Any]:
+def search_in_worker(
+    task: Task, memory: Memory, start: int, end: float, least: float, note: Path
+) -> Iterator[Any]:
     """Yield the time at which it will end, and then its memory again and again.
 
     ``start`` counts the task's workers. ``note`` always holds the input that runs now.
@@ -98,7 +100,8 @@ class Search:
         trial = replace(trial, ops=task.ops, announce=self._announce, on_ranks=run_on_ranks)
         self._trial, laws = trial, _targets.laws_of(task.target)
         self._spaces = {
-            law: Space(laws[law], trial) if law in laws else MachineSpace(trial) for law in task.laws
+            law: Space(laws[law], trial) if law in laws else MachineSpace(trial)
+            for law in task.laws
         }
         self._idle = dict.fromkeys(task.laws, 0)  # each law's draws since its last new case
         self._seen: set[str] = set()
@@ -206,7 +209,9 @@ class Search:
         self._steering.follow(goal.hints)
         return memory.reached[goal.near] if goal.near else None
 
-    def _try(self, space: Space, drawn: Drawn, is_saved: bool = False) -> Generator[None, None, str]:
+    def _try(
+        self, space: Space, drawn: Drawn, is_saved: bool = False
+    ) -> Generator[None, None, str]:
         """Returns the verdict."""
         memory, factor = self._memory, _COSTLY_FACTOR if drawn.costly else space.law.time_factor
         self._limit = (self._task.timeout or _CASE_SECONDS) * factor
@@ -216,7 +221,11 @@ class Search:
         if new := self._reach.if_grown().difference(memory.reached):
             memory.reached |= dict.fromkeys(new, drawn.input)
             self._corpus.add(drawn.input)
-        if failure and failure.is_fault and (is_saved or self._faults.is_worth_a_look(drawn, failure)):
+        if (
+            failure
+            and failure.is_fault
+            and (is_saved or self._faults.is_worth_a_look(drawn, failure))
+        ):
             with self._timed("faults"):
                 if why := self._doubt(space, drawn, failure):
                     failure = replace(failure, finding=NotExercised(why, message_is_complete=True))
@@ -255,7 +264,9 @@ class Search:
             blank = Result(trial.adapter.name, law.id, trial.lane.name, op, verdict)
             new = with_example(law, trial, blank, example, [], False)
             both = filter(None, (shown, new))
-            memory.examples[place, verdict] = min(both, key=lambda r: (r.harm != "death", len(r.message)))
+            memory.examples[place, verdict] = min(
+                both, key=lambda r: (r.harm != "death", len(r.message))
+            )
         if law.is_users and verdict == "not_exercised":
             tried = sum(count for (each, _), count in memory.verdicts.items() if each[0] == law.id)
             if tried == memory.verdicts[place, verdict] >= _REJECTIONS:

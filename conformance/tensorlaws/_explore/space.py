@@ -161,7 +161,10 @@ class MachineSpace(Space):
             for at in reversed(range(len(_rows_of(drawn)))):
                 position = 0
                 while at < len(rows := _rows_of(drawn)) and position < len(rows[at]):
-                    any(improves([*rows[:at], row, *rows[at + 1 :]]) for row in _zeroed(rows[at], position))
+                    any(
+                        improves([*rows[:at], row, *rows[at + 1 :]])
+                        for row in _zeroed(rows[at], position)
+                    )
                     position += 1
         return drawn
 

@@ -135,7 +135,9 @@ class Steering:
         # A word that many entries have, such as "dim", says little about any of them.
         named = [words & self._words.keys() for words in menu.words]
         entries = Counter(word for words in named for word in words)
-        hinted = [sum(self._words[w] / entries[w] for w in words) if words else 0 for words in named]
+        hinted = [
+            sum(self._words[w] / entries[w] for w in words) if words else 0 for words in named
+        ]
         usual, by_hints = (
             _Weighted(enumerate(w * share for w, share in zip(weights, worth, strict=True)))
             for weights in (menu.weights, hinted)

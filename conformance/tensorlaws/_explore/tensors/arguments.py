@@ -122,7 +122,11 @@ class Arguments:
                 return hinted
             ends = (0, 1, most, most - 1, most // 2)
             at_an_end = steering.random() < 0.45
-            return max(steering.chance.choice(ends), 0) if at_an_end else steering.chance.randint(0, most)
+            return (
+                max(steering.chance.choice(ends), 0)
+                if at_an_end
+                else steering.chance.randint(0, most)
+            )
 
         return self._choices.size(propose) % (most + 1)
 
@@ -268,7 +272,9 @@ class Arguments:
         return tuple(self._factors_of(self._size, self._choices.among((2, 2, 1, 3))))
 
     def new_shape(self) -> tuple[int, ...]:
-        kept = self._shape[: self._choices.below(self._rank + 1)] if self._choices.chance(0.4) else ()
+        kept = (
+            self._shape[: self._choices.below(self._rank + 1)] if self._choices.chance(0.4) else ()
+        )
         rest = math.prod(self._shape[len(kept) :])
         return (*kept, *self._factors_of(rest, self._choices.among((1, 2, 2, 3, 3, 4, 5))))
 
@@ -381,7 +387,9 @@ class Arguments:
         return self._tensor_of(())
 
     def without_dim(self) -> str:
-        return self._tensor_of(tuple(n for d, n in enumerate(self._shape) if d != self._dim % self._rank))
+        return self._tensor_of(
+            tuple(n for d, n in enumerate(self._shape) if d != self._dim % self._rank)
+        )
 
     def same_size_dtype(self) -> torch.dtype:
         """Of whole numbers, since other bits may read as any of the many NaNs."""

@@ -59,7 +59,11 @@ class Drawn(Seeded):
 
     def make(self, device: torch.device) -> torch.Tensor:
         """A case builds each operand three times or more, and most are quicker to copy."""
-        if device.type == "cpu" and self.layout == _CONTIGUOUS and 0 < math.prod(self.shape) < 2**14:
+        if (
+            device.type == "cpu"
+            and self.layout == _CONTIGUOUS
+            and 0 < math.prod(self.shape) < 2**14
+        ):
             return _made(self.source).clone()
         tensor: torch.Tensor = super().make(device)
         return tensor

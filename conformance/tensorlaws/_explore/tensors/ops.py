@@ -202,7 +202,9 @@ _SELECTS = [
     "unique: torch.unique({x}, return_counts={flag})",
     "F.embedding input=rows weight=x padding_idx=row?",
     "F.embedding input=rows weight=x",
-    *_each("F", "max_pool1d max_pool2d", "kernel_size=few stride=few? padding=0|1? * ceil_mode=flag?"),
+    *_each(
+        "F", "max_pool1d max_pool2d", "kernel_size=few stride=few? padding=0|1? * ceil_mode=flag?"
+    ),
     "F.pixel_shuffle upscale_factor=few",
     *_each("torch", "zeros_like ones_like", "* dtype? memory_format?"),
     "torch.full_like fill_value=number * dtype?",
@@ -256,7 +258,9 @@ _REDUCTIONS = [
     *_each("F", "mse_loss l1_loss smooth_l1_loss", "target=like * reduction='none'|'sum'?"),
     "F.cross_entropy target=classes * reduction='none'|'sum'? label_smoothing=fraction?",
     "F.cosine_similarity x1=x x2=other dim?",
-    *_each("F", "avg_pool1d avg_pool2d", "kernel_size=few stride=few? padding=0|1? ceil_mode=flag?"),
+    *_each(
+        "F", "avg_pool1d avg_pool2d", "kernel_size=few stride=few? padding=0|1? ceil_mode=flag?"
+    ),
     *_each("F", "adaptive_avg_pool1d adaptive_avg_pool2d", "output_size=count"),
     "F.interpolate * scale_factor=2|3|0.5|1.5 mode='nearest'|'linear'|'bilinear'?",
     "F.glu dim?",

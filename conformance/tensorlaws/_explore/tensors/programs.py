@@ -104,7 +104,9 @@ class Limits:
         for _ in range(6):
             own = steering.chance.choice(self.shapes)
             is_near = steering.random() < (0.5 if self.adapter.shapes else 0.05)
-            shape = operands.shape_near(steering, own) if is_near else operands.proposed_shape(steering)
+            shape = (
+                operands.shape_near(steering, own) if is_near else operands.proposed_shape(steering)
+            )
             if self.accepts(shape, self.dtype):
                 return shape
         return own
@@ -159,7 +161,11 @@ class Programs(Machine):
     def _start(self, choices: Choices) -> None:
         limits, adapter = self.limits, self.trial.adapter
         self.looks_at_all, self.looks_at_strides = choices.chance(0.2), choices.chance(0.3)
-        self.trains = choices.chance(0.12, "requires_grad", "grad") and "gradients" not in self.waives and not adapter.module
+        self.trains = (
+            choices.chance(0.12, "requires_grad", "grad")
+            and "gradients" not in self.waives
+            and not adapter.module
+        )
         self.compares_flags = self.trains
         variants = len(adapter.variants)
         self.variant = choices.below(variants) if variants and choices.chance(0.3) else None
@@ -259,11 +265,14 @@ class Programs(Machine):
         # By a tag and not by its position, so that it stays the same if other steps are left out.
         named = (name for name in reversed(self.tags) if wanted and self.tags[name] == wanted)
         x = next(named, next(name for name in reversed(self.tags) if self.tags[name] < 256))
-        arguments, form = Arguments(self, choices, x), (self.tensors[x].dtype, (*self.tensors[x].shape,))
+        arguments, form = (
+            Arguments(self, choices, x),
+            (self.tensors[x].dtype, (*self.tensors[x].shape,)),
+        )
         code, written = self._code(op, choices, arguments)
         settings = self._settings(choices, op)
         self._demand_defined(op, code, written, arguments.used)
-        is_statement = written is not None or op.sort is Sort.GRADIENT and op.name != "parameter"
+        is_statement = written is not None or (op.sort is Sort.GRADIENT and op.name != "parameter")
         result = None if is_statement else f"v{len(self.steps) + 1}"
         source = inside(settings, code, result, list(dict.fromkeys(arguments.used)))
         source = source.replace("subject_backend", repr(self.limits.backend))
@@ -336,7 +345,11 @@ class Programs(Machine):
             settings = self.settings
         else:
             count = choices.below(4, _proposed_depth)
-            settings = list({each.name: each for each in (choices.pick(SETTINGS) for _ in range(count))}.values())
+            settings = list(
+                {
+                    each.name: each for each in (choices.pick(SETTINGS) for _ in range(count))
+                }.values()
+            )
         settings = [setting for setting in settings if setting.name not in self.limits.absent]
         names = [setting.name for setting in settings]
         if "compile" in names:
@@ -359,7 +372,9 @@ class Programs(Machine):
         if written is None:
             return
         target = self.tensors[written]
-        sharing = [name for name, t in self.tensors.items() if name != written and _share(t, target)]
+        sharing = [
+            name for name, t in self.tensors.items() if name != written and _share(t, target)
+        ]
         reads_itself = used.count(written) > 1 and op.sort is not Sort.ELEMENTWISE
         if not self.may_write or overlaps(target) or reads_itself or set(sharing) & set(used):
             raise Invalid

@@ -65,10 +65,14 @@ def _is_within_noise(
         spread = spread.maximum(distance(moved, right))
     spread = spread.maximum(spread.max() if is_lossy else spread.median())
     if is_lossy:
-        largest = max((float(numbers(Seen({}, t)).abs().max()) for t in seen if t.numel()), default=0)
+        largest = max(
+            (float(numbers(Seen({}, t)).abs().max()) for t in seen if t.numel()), default=0
+        )
         if not (largest < 3e4 and right.isfinite().all()):
             return True  # a lossy subject need not hold these, and may overflow in another place
-        if any(part.wrapped for _, part in leaves(got.seen[failure.index][1]) if type(part) is Seen):
+        if any(
+            part.wrapped for _, part in leaves(got.seen[failure.index][1]) if type(part) is Seen
+        ):
             spread += traits_of(trial).rounding * max(largest, 1) / 2
     assert failure.difference is not None
     is_off = mismatches(came, right, failure.difference.rtol, failure.difference.atol)

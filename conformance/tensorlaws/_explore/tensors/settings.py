@@ -66,7 +66,16 @@ class Recomputed(torch.autograd.Function):
         return None, *(t.grad for t in operands)
 
 
-_HELPERS = (saved_and_loaded, in_thread, default_dtype, deterministic, Recomputed, checkpoint, copy, pickle)
+_HELPERS = (
+    saved_and_loaded,
+    in_thread,
+    default_dtype,
+    deterministic,
+    Recomputed,
+    checkpoint,
+    copy,
+    pickle,
+)
 PROGRAM_NAMES = {**NAMES, **{helper.__name__: helper for helper in _HELPERS}}
 
 
@@ -93,7 +102,12 @@ _SETTINGS = [
     ("default_dtype", "default_dtype(torch.float64)", 1, "get_default_dtype"),
     ("default_dtype", "default_dtype(torch.bfloat16)", 0.5, "get_default_dtype"),
     ("deterministic", "deterministic()", 0.7, "are_deterministic_algorithms_enabled"),
-    ("thread", "in_thread({function}, {operands})", 2, "threading main_thread current_thread get_ident"),
+    (
+        "thread",
+        "in_thread({function}, {operands})",
+        2,
+        "threading main_thread current_thread get_ident",
+    ),
     ("checkpoint", _CHECKPOINT.format(False), 1, "saved_tensors_hooks"),
     ("checkpoint", _CHECKPOINT.format(True), 1, "is_grad_enabled"),
     ("custom_function", "Recomputed.apply({function}, {operands})", 1.5, "is_grad_enabled"),
