@@ -25,17 +25,10 @@ def search(task, seconds):
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for _ in Search(task, trial, memory, clock=time.process_time).run(seconds):
-            if not memory.faults or "FIRST" not in globals():
-                globals()["T"] = time.process_time()
-            if memory.faults:
-                globals()["FIRST"] = 1
             if memory.explained:
                 break
     found = next((fault.message[-200:] for fault in memory.faults.values()), "MISSED")
-    print(
-        f"{task.subject}: {T:.1f} {time.process_time():.1f} s, {memory.cases} cases: {found}",
-        flush=True,
-    )
+    print(f"{task.subject}: {time.process_time():.1f} s, {memory.cases} cases: {found}", flush=True)
 
 
 def main():

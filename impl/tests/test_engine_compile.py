@@ -177,7 +177,7 @@ def test_a_weight_that_changes_before_backward_raises(device):
 
 
 def test_a_compiled_step_of_an_ordinary_optimizer(device):
-    model, plain, handle = pair(device, model=stack(5))
+    model, plain, _ = pair(device, model=stack(5))
     for each in (model, plain):
         optimizer = torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9, foreach=True)
         step = torch.compile(optimizer.step, backend="aot_eager", disable=each is plain)
@@ -191,7 +191,7 @@ def test_an_op_that_stays_in_the_graph_gets_copies_but_no_more_than_the_budget(d
     model, plain, _ = pair(device)
     either = whole(lambda x: torch.cond(x.sum() > 9, model[0], model[1], (x,)))
     assert_same(infer(either, device), infer(plain[1], device))
-    with pytest.raises(RuntimeError, match="cond needs 8192 bytes .* the budget is 4096"):
+    with pytest.raises(RuntimeError, match=r"cond needs 8192 bytes .* the budget is 4096"):
         infer(whole(lambda x: torch.cond(x.sum() > 0, model, torch.sin, (x,))), device)
 
 
@@ -248,6 +248,7 @@ def test_the_compiler_is_imported_only_by_its_user_and_may_come_later():
         tensorlaws_impl.offload(model, "cpu", 512)
         want = model(torch.ones(8))
         assert "torch._dynamo" not in sys.modules
-        assert torch.compile(model, backend="aot_eager", fullgraph=True)(torch.ones(8)).allclose(want)
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        assert compiled(torch.ones(8)).allclose(want)
     """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -45,7 +45,7 @@ def advice_for(
         waiver = "gradients"
     if waiver is None and trial.adapter._kind != "tensor":
         waiver = next((promise for promise in promises if promise), None)
-    if waiver in trial.adapter._promises and (waiver in promises or waiver == "class"):
+    if waiver and waiver in trial.adapter._promises and (waiver in promises or waiver == "class"):
         option = f"waives={json.dumps({waiver: _REASONS.get(waiver, 'the reason')})}"
     elif words := _words_of_a_refusal(failure):
         option = f"refusals={json.dumps([words])}"

@@ -63,9 +63,8 @@ def explore(report: Report, options: Options, publisher: Publisher) -> int:
         close_templates(keep_bare=True)
     for searcher in searchers:
         for doubt in searcher.unconfirmed.values():
-            console.say(
-                f"tensorlaws: {searcher.task.subject}: not counted, as it was seen only once: a case {doubt}"
-            )
+            why = f"not counted, as it was seen only once: a case {doubt}"
+            console.say(f"tensorlaws: {searcher.task.subject}: {why}")
     report = replace(report, results=_results(searchers), unreached=_unreached(searchers))
     status = publisher.publish(report)
     return stopped.exit_status if stopped else status
@@ -92,8 +91,8 @@ def _planned(report: Report, options: Options, publisher: Publisher) -> tuple[Re
                 else ()
             )
             task = Task(target, subject, kind, lane, laws, (*report.ops,), report.seed)
-            settings = {"timeout": options.timeout, "scripts": publisher.writes_scripts}
-            tasks.append(replace(task, old_causes=frozenset(old), **settings))
+            task = replace(task, timeout=options.timeout, scripts=publisher.writes_scripts)
+            tasks.append(replace(task, old_causes=frozenset(old)))
     if not tasks:
         subjects = ", ".join(dict.fromkeys(job.subject for job in whole.jobs))
         raise UsageError(f"no law that matches {', '.join(report.laws)} applies to {subjects}")

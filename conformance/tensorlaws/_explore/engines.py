@@ -128,7 +128,8 @@ _STEPS = [
     Step("keep_best", "model.load_state_dict(saved)", "state_dict", on_ranks=False),
     Step(
         "load_changed",
-        "model.load_state_dict({{k: -v if 'weight' in k else v for k, v in model.state_dict().items()}})",
+        "changed = {{k: -v if 'weight' in k else v for k, v in model.state_dict().items()}}\n"
+        "model.load_state_dict(changed)",
         "state_dict",
     ),
     Step("layers_out_of_order", f"{_WRITING}yield {{layer}}({{x}})", "access", on_ranks=False),
@@ -251,7 +252,7 @@ class Schedules(Machine):
         return bool(self.has_masters) and "param_groups" not in text and "=False)" not in text
 
     def _cause(self, text: str) -> str:
-        """All that is out of the ordinary. Once the case has shrunk, that is what the fault needs."""
+        """All that is out of the ordinary. In a shrunk case, the fault needs all of it."""
         features = [*(name for name, _ in self.layers), *self.ops, self.dtype]
         if "optimizer" in text:
             features += [self.optimizer[0], "master weights" if self._uses_masters(text) else "SGD"]
@@ -260,7 +261,7 @@ class Schedules(Machine):
 
     @classmethod
     def doubt(cls, trial: Trial[Any], case: Case, failure: Failure) -> str | None:
-        """Training carries rounding errors on, so ask how far plain torch's results move by those."""
+        """Training carries rounding errors on, so ask how far those move plain torch's results."""
         found = failure.difference
         if found is None or found.aspect != "values":
             return None

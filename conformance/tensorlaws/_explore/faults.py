@@ -138,7 +138,7 @@ class Faults:
     @functools.cached_property
     def _known(self) -> dict[str, str]:
         """The reason for each cause of what the adapter's ``known`` lists for ``check``."""
-        trial, reasons = self._trial, {}
+        trial, reasons = self._trial, dict[str, str]()
         for key, reason in trial.adapter.known.items():
             entry = KNOWN_KEY.fullmatch(key)
             assert entry is not None
@@ -197,9 +197,9 @@ class _Smaller:
         has_died = f"{case.id} {trial.adapter.name}" in memory.fatal
         may_run = has_died or memory.deaths[self.first.input] < MAX_DEATHS
         failure = judge(trial, case) if may_run else None
-        if failure and failure.verdict == "inherited" and case.op == self._op:
-            if failure.signature[bool(failure.difference) :] == self._error:
-                self.inherited, self.end = failure, 0
+        error = failure and failure.signature[bool(failure.difference) :]
+        if failure and (failure.verdict, case.op, error) == ("inherited", self._op, self._error):
+            self.inherited, self.end = failure, 0
         if failure is None or _signs_of(case, failure) != self._signs:
             return None
         if self._space.doubt(case, failure):

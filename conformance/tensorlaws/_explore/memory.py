@@ -1,4 +1,4 @@
-"""All that a search has learnt. A worker sends it every second, and the next one goes on with it."""
+"""All that a search has learnt. A worker sends it every second, and the next goes on with it."""
 
 import os
 from collections import Counter, defaultdict

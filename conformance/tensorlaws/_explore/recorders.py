@@ -1,4 +1,4 @@
-"""The machine for recorders: inputs of any tensors, views and containers, and any calls with them."""
+"""The machine for recorders: inputs of any tensors, views and containers, and any calls."""
 
 import math
 import textwrap

@@ -108,9 +108,10 @@ class Steering:
 
     def steps(self, usual: float, most: int) -> int:
         """How many a case has. A few are long, some as long as a number in the subject's source."""
-        if (hinted := self.hinted_size(0.1)) is not None and hinted < most:
-            if self.random() * hinted < 25:  # so that the longest do not take all the time
-                return hinted + self.chance.randrange(3)
+        hinted = self.hinted_size(0.1)
+        # The longer they are the rarer, so that the longest do not take all the time.
+        if hinted is not None and hinted < most and self.random() * hinted < 25:
+            return hinted + self.chance.randrange(3)
         kind = self.random()
         if kind < 0.05:
             return 0

@@ -91,12 +91,12 @@ def kind_of(path: Path) -> str | None:
         return TRACE
     try:
         values = json.loads(data)
-        keys = values.keys() if isinstance(values, dict) else ()
+        keys = list(values) if isinstance(values, dict) else []
     except (ValueError, RecursionError) as error:
         # After a merge conflict, the advice is to write the file again.
         text = getattr(error, "doc", "")
         is_conflict = re.match(r'(<{7}.*\n)?\{\s*"format": ', text) and "\n=======" in text
-        keys = re.findall(r'^ +"(\w+)": ', text, re.MULTILINE) if is_conflict else ()
+        keys = re.findall(r'^ +"(\w+)": ', text, re.MULTILINE) if is_conflict else []
     if "format" not in keys or "versions" not in keys:
         return None
     return next((_KIND_BY_KEY[key] for key in keys if key in _KIND_BY_KEY), None)

@@ -15,8 +15,8 @@ def bytes_outside(residency: Residency, tensors: list[Tensor]) -> int:
     with no_subclass_torch_function():
         # A model that fits with its gradients has room set aside for them.
         counted = {id(t) for t in tensors if (lease := vars(t).get("_lease")) and lease.trains}
-        gradients = [t.grad for t in tensors if t.is_leaf and id(t) not in counted]
-        gradients = [each for each in gradients if each is not None]
+        leaves = [t for t in tensors if t.is_leaf and id(t) not in counted]
+        gradients = [t.grad for t in leaves if t.grad is not None]
         for tensor in (*tensors, *gradients, *state_tensors(residency)):
             parts = inner_tensors(tensor).values() or sparse_parts(tensor)
             storages += [part.untyped_storage() for part in parts if _is_outside(part, residency)]

@@ -167,7 +167,8 @@ class _Backend:
         )
         for position, output in enumerate(graph.output_node().meta["desc"]):
             if isinstance(output, gradient):
-                traced.gradient_of |= {position: n for n in _within(output.grad_of, inputs)[:1]}
+                if weights := _within(output.grad_of, inputs):
+                    traced.gradient_of[position] = weights[0]
             elif isinstance(whole := _outermost(output), write):
                 traced.written_later.update(_within(whole.mutated_input, inputs))
         return traced

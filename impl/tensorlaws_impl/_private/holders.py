@@ -48,7 +48,7 @@ def refusing_to_move(storage: torch.UntypedStorage) -> torch.UntypedStorage:
 
 def is_in_graph(tensor: Tensor) -> bool:
     """Whether C++ code holds the tensor, as a graph or a view does."""
-    return tensor._use_count() > 1
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def is_entry_held(table: dict[Any, Any], key: Any) -> bool:

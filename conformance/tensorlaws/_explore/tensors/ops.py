@@ -271,7 +271,8 @@ _REDUCTIONS = [
     "F.nll_loss target=classes * reduction='none'|'sum'? ignore_index=0|1|-100?",
     "F.binary_cross_entropy_with_logits target=like * reduction='none'|'sum'?",
     "torch.std_mean dim=dims? * correction=0|1|2? keepdim=flag?",
-    "torch.scatter_reduce dim index=positions src=like reduce='sum'|'prod'|'amax'|'amin'|'mean' * include_self=flag?",
+    "torch.scatter_reduce dim index=positions src=like reduce='sum'|'prod'|'amax'|'amin'|'mean'"
+    " * include_self=flag?",
     "torch.renorm p=1|2|3 dim maxnorm=positive",
     "torch.trapezoid y=x * dx=positive? dim?",
     "torch.linalg.cross other=like * dim?",

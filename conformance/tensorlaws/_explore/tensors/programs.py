@@ -284,8 +284,10 @@ class Programs(Machine):
             # Whether such a view requires grad, or may be written to, is an accident of torch's.
             self.compares_flags, self.may_write = False, self.may_write and not self.trains
         self.modes.update(setting.name for setting in settings)
-        both = ("\n".join([first, *looks]) for first in (source, inside([], code, result, [])))
-        self.steps.append(Step(op, *both, writes=written is not None, form=form))
+        source, eager = (
+            "\n".join([call, *looks]) for call in (source, inside([], code, result, []))
+        )
+        self.steps.append(Step(op, source, eager, writes=written is not None, form=form))
 
     def _proposed_tag(self, steering: Steering) -> int:
         """Most often of a recent result. What a lossy subject has computed is of less interest."""
@@ -479,7 +481,8 @@ class Programs(Machine):
         except Invalid:
             return []
         op = Op(self.ops[-1], Sort.GRADIENT, source, None)
-        return [Step(op, *[f"{source}\nyield {self._gradients()}"] * 2, writes=False)]
+        source += f"\nyield {self._gradients()}"
+        return [Step(op, source, eager=source)]
 
     def _wrapping_alone(self) -> Case:
         """The other cases give plain torch what ``wrap`` made, so only this one can fault that."""

@@ -79,7 +79,7 @@ class Ranks:
         self._hosts: Any = self._history.own_hosts or group
         self._model_number = next(self._history.model_numbers)
         self.open_backward_passes: set[int] = set()  # those whose end is being waited for
-        self.after_backward: Callable[[Ranks], None]  # which offload() sets
+        self.after_backward: Callable[[Any], None]  # gets `compare`; offload() sets it
 
     def agree(self, action: str, details: Any = None) -> None:
         self._exchange(action, details, torch.empty(0, dtype=torch.uint8, device=HOST))

@@ -76,7 +76,7 @@ class ShardedBacking(Backing):
         def finish() -> None:
             ranks.open_backward_passes.discard(task)
             reduce_all()
-            ranks.after_backward(ranks)
+            ranks.after_backward(ranks.compare)
 
         if task != -1 and task not in ranks.open_backward_passes:
             ranks.open_backward_passes.add(task)

@@ -210,7 +210,8 @@ class _Rewriter:
                 value = op(*fx.map_arg(operands, _value))
             private.describe_node(call, value, like=grad)
             private.keep_in_backward(call)
-            output.args = (type(output.args[0])(results),)  # type: ignore[misc, call-arg]
+            sequence: Any = type(output.args[0])
+            output.args = (sequence(results),)
             if not grad.users:
                 self._graph.erase_node(grad)
         # For a large table's sake this op was not decomposed, and Inductor has no kernel for it.

@@ -3,12 +3,12 @@
 import warnings
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tensorlaws_impl._engine.backing.collectives import Ranks
 from tensorlaws_impl._engine.layout import HOST
 from tensorlaws_impl._engine.model.safetensors_files import listed
 from tensorlaws_impl._engine.model.trainer import gather_when_trainer_saves
@@ -29,9 +29,10 @@ class DriftCheck:
         self._versions = {name: _versions(module) for name, module in model.named_modules()}
         self._has_warned = False
 
-    def __call__(self, ranks: Ranks) -> None:
+    def __call__(self, compare: Callable[..., Tensor]) -> None:
+        """`compare` exchanges a number among the ranks."""
         gather_when_trainer_saves()  # which may have been imported after offload()
-        model, changed = self._model(), {}
+        model, changed = self._model(), dict[str, Tensor]()
         for path, module in () if model is None else model.named_modules():
             for name, param in tensor_tables(module)[0].items():
                 is_trained = isinstance(param, nn.Parameter) and param.grad is not None
@@ -43,13 +44,12 @@ class DriftCheck:
             if not self._has_warned and self._versions.get(path, []) != _versions(module):
                 self._versions[path] = _versions(module)
                 changed |= {f"{path}.{name}": each for name, each in _buffers(module).items()}
-        checksums = ranks.compare(
-            None, "finish the backward pass", sum(map(_crc, changed.values()))
-        )
+        checksums = compare(None, "finish the backward pass", sum(map(_crc, changed.values())))
         if checksums.ne(checksums[0]).any():
             self._has_warned = True
+            names = listed([*changed]) or "those of another rank"
             warnings.warn(
-                f"the ranks' buffers differ, among {listed([*changed]) or 'those of another rank'}. "
+                f"the ranks' buffers differ, among {names}. "
                 "Each rank keeps its own, and a checkpoint has those of one. To have one model, "
                 "seed the ranks alike, broadcast the buffers, or use SyncBatchNorm.",
                 stacklevel=1,

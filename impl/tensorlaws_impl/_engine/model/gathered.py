@@ -1,4 +1,4 @@
-"""The entries of a sharded state dict, a model's or an optimizer's: whole copies on the host, whose writes count.
+"""The entries of a sharded model's or optimizer's state dict: whole copies on the host.
 
 They are copies so that one rank alone can read them, as it does to save a checkpoint. But a write
 to an entry of a state dict changes the model in plain torch, and `dcp.load` and weight averaging
@@ -98,7 +98,8 @@ class Gathered(Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == PARAMETER_FLAG:  # `nn.Parameter(self)` made this, as `assign=True` does
-            self.__class__ = nn.Parameter if self._plain_class is Tensor else self._plain_class
+            kind: Any = nn.Parameter if self._plain_class is Tensor else self._plain_class
+            self.__class__ = kind
 
     def _plain(self) -> Tensor:
         with no_subclass_torch_function():

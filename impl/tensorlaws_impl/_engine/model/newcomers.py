@@ -119,7 +119,7 @@ def _watch_tables(module: nn.Module) -> None:
 @functools.cache
 def _register_hooks() -> None:
     module_hooks.register_module_parameter_registration_hook(_on_parameter)
-    module_hooks.register_module_buffer_registration_hook(_on_buffer)
+    module_hooks.register_module_buffer_registration_hook(_on_buffer)  # type: ignore[arg-type]
     module_hooks.register_module_module_registration_hook(_on_module)
 
 

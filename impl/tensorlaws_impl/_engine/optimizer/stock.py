@@ -47,7 +47,9 @@ def _around_step(is_before: bool, optimizer: optim.Optimizer, *_: Any) -> None:
             # All of a new state is made in one step, so it has to leave the device as it is made.
             for tensor in find([param, param.grad]):
                 tensor._segment.awaits_state = is_before and not state
-            for name in list(state) if isinstance(state, dict) else ():  # such as a loaded state
+            if not isinstance(state, dict):
+                continue
+            for name in list(state):  # such as a loaded state
                 if _can_take(state[name], param) and not is_entry_held(state, name):
                     state[name] = param._state_like(state[name])
 

@@ -192,7 +192,7 @@ _Saved = tuple[Any, int, Any]
 
 @never_compile
 def _pack(tensor: Tensor) -> _Saved:
-    weight = base_of(tensor) if type(tensor) is Tensor else tensor
+    weight: Any = base_of(tensor) if type(tensor) is Tensor else tensor
     if type(weight) not in OFFLOADED_CLASSES:
         return tensor.detach(), version_of(tensor), None  # an output must not hold its own node
     shortcut = weight._shortcut

@@ -115,9 +115,8 @@ def hand_over(weight: Tensor, grad: Tensor) -> Tensor:
     like = weight if weight.shape == grad.shape else grad
     if residency is None or (residency.lease is not None and residency.lease.trains):
         return torch.empty_like(like, dtype=grad.dtype).copy_(grad)
-    if chunk is None or not (
-        isinstance(weight, torch.nn.Parameter) and weight._layout().is_dense()
-    ):  # type: ignore[attr-defined]
+    is_parameter = isinstance(weight, torch.nn.Parameter)
+    if chunk is None or not (is_parameter and weight._layout().is_dense()):  # type: ignore[attr-defined]
         return _stored_apart(residency, torch.empty_like(like, dtype=grad.dtype).copy_(grad))
     is_final = weight.grad is None and weight.grad_dtype in (None, grad.dtype)
     stored = _stored(residency, chunk, weight, grad, chunk.backing.needs_reduce or not is_final)

@@ -123,7 +123,7 @@ class Segment:
         return self.shared is not None or (self.chunk is not None and self.chunk.is_exposed())
 
     def is_in_transit(self) -> bool:
-        """Whether this is a gradient, or a lazy cast of one, that has yet to reach its own place."""
+        """Whether this is a gradient, or a lazy cast of one, that has yet to reach its place."""
         return self.recipe is not None or (self.chunk is not None and self.chunk.is_for_transit)
 
     def has_all_bytes(self) -> bool:
@@ -184,7 +184,7 @@ class Segment:
         return residency.locked(fetch_copy)
 
     def stand_in(self) -> torch.UntypedStorage:
-        """A storage with no bytes, from which a compiler learns the size and which tensors alias."""
+        """A storage with no bytes, which tells a compiler the size, and which tensors alias."""
         if self._stand_in is None or self._stand_in.nbytes() != self.nbytes:
             self._stand_in = torch.UntypedStorage(self.nbytes, device="meta")
         return self._stand_in

@@ -81,7 +81,7 @@ def reloads(subject: TensorSide, shape: Shape, dtype: torch.dtype, is_packed: bo
         if is_packed:
             layer.load_state_dict(new.state_dict())
         else:
-            layer.weight.data.copy_(new.weight)
+            layer.get_parameter("weight").data.copy_(new.get_parameter("weight"))
         yield layer(numbers((4, shape[1]), dtype, subject.device, seed=3))
         yield replay(numbers((4, shape[1]), dtype, subject.device, seed=3))
 
