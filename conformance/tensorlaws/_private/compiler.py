@@ -32,6 +32,11 @@ def setting_that_bypasses_the_compiler() -> str | None:
     return next((setting for setting in is_set if is_set[setting]), None)
 
 
+def is_graph_break(error: BaseException) -> bool:
+    """Whether this is what ``fullgraph=True`` raises at code that Dynamo cannot trace."""
+    return isinstance(error, torch_name("torch._dynamo.exc:Unsupported"))
+
+
 class GraphBreak(NamedTuple):
     unsupported: Exception  # what fullgraph=True raises
     error: BaseException  # as it was raised, or Dynamo's stand-in, whose text is its repr

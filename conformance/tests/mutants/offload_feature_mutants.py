@@ -54,6 +54,38 @@ def skips_hooks_when_compiled(module):
     first.register_forward_hook(lambda _, x, y: y if torch.compiler.is_compiling() else -y)
 
 
+def compiles_for_each_pass(module):
+    module.passes = 0
+
+    def count(module, inputs):
+        module.passes += 1  # which the compiler guards on
+
+    module.register_forward_pre_hook(count)
+
+
+def breaks_the_graph(module):
+    module.register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
+
+
+class CopiesGivenData(nn.Parameter):
+    def __setattr__(self, name, value):
+        super().__setattr__(name, value.clone() if name in ("data", "grad") else value)
+
+
+class LendsOneBuffer(nn.Parameter):
+    """Each op gets the weight in the one buffer of its shape, which the next op takes over."""
+
+    buffers = {}  # noqa: RUF012
+
+    @property
+    def data(self):
+        own = self.detach()
+        return self.buffers.setdefault(own.shape, own.clone()).copy_(own)
+
+    def untyped_storage(self):
+        return self.detach().clone().untyped_storage()
+
+
 def rebuilds_parameters(module):
     for p in module.parameters():
         vars(p).pop("factor", None)
@@ -235,6 +267,16 @@ MUTANTS, SUBJECTS = listed(
     Mutant("offload.parts", of_class(KeepsOldParts), "select"),
     Mutant("offload.hooks", engine(adds_hooks_again), "forward"),
     Mutant("offload.compile", engine(skips_hooks_when_compiled), "inference"),
+    Mutant("offload.compile_whole", engine(compiles_for_each_pass), "inference"),
+    Mutant(
+        "offload.compile_whole",
+        engine(breaks_the_graph, requires=["inference"]),
+        "inference",
+        verdict="unsupported",
+    ),
+    Mutant("offload.compile_whole", engine(sound, "keeps_all_for_the_compiler"), "budget", "sim"),
+    Mutant("offload.held_memory", of_class(CopiesGivenData), "given_*"),
+    Mutant("offload.held_memory", of_class(LendsOneBuffer), "kept_by_an_op"),
     Mutant(
         "offload.subclasses",
         engine(rebuilds_parameters),

@@ -13,7 +13,7 @@ from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._kinds.offload.cases import Scenario, scenario, scenarios_in
 from tensorlaws._kinds.offload.catalog import Expression, Statement
 from tensorlaws._kinds.offload.helpers import layers, loss
-from tensorlaws._kinds.offload.models import Layer, Net, stack
+from tensorlaws._kinds.offload.models import Layer, Net, stack, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._laws import law
 
@@ -30,6 +30,18 @@ _CHANGES = {
         "    layer.weight = nn.Parameter(values(layer.weight).to(device))",
     ),
     "assign_data": ("access", "for p in model.parameters():\n    p.data = values(p).to(device)"),
+    "insert_layers": (
+        "access",
+        "for layer in [*layers(model)[:-1]]:\n"
+        "    layers(model).insert(0, nn.Linear(256, 256, bias=False, device=device))\n"
+        "    layers(model)[0].weight.copy_(layer.weight)",
+    ),
+    "to_empty": (
+        "access",
+        "saved = {k: values(p) for k, p in model.named_parameters()}\n"
+        "model.to('meta').to_empty(device=device)\n"
+        "for k, p in model.named_parameters():\n    p.copy_(saved[k])",
+    ),
     "move_to_device": ("access", "model.to(device)"),
     "cast_and_back": ("access", "model.bfloat16().float()"),
 }
@@ -173,6 +185,19 @@ def autocast(subject: Engine) -> None:
         output = model(subject.batch(1, 256))
         check()
     loss(output.float()).backward()
+    check()
+
+
+@scenario("training")
+def cast_in_forward(subject: Engine) -> None:
+    casts = [
+        Layer(lambda self, x: x @ self.p.to(x.dtype), p=weight(256, 256, dtype=torch.bfloat16))
+        for _ in range(24)
+    ]
+    model, check = subject.manage_and_watch(Net(*casts, depth=1, width=256))
+    output = model(subject.batch(1, 256))
+    check()
+    loss(output).backward()
     check()
 
 

@@ -16,7 +16,7 @@ from tensorlaws._laws import law
 
 @law("ranks.drift", kind="offload", on_ranks=True, promise="divergence")
 def drift(trial: EngineTrial) -> Iterator[Case]:
-    """After a copy, a new layer or a random draw, the ranks still have one model, or they raise."""
+    """After a copy, a load, a new layer or a random draw, the ranks have one model, or raise."""
     return on_each_size(trial, scenarios_in(__name__, rules=Rules(may_raise=True)))
 
 
@@ -45,6 +45,15 @@ def inserted_layer(subject: Engine) -> Steps:
     layers(model).insert(0, linear().to(subject.device))  # which no registration hook sees
     subject.train(model, torch.optim.SGD(model.parameters(), lr=0.1))
     yield weights(model)
+
+
+@scenario("state_dict")
+def loaded_in_place(subject: Engine) -> Steps:
+    model = subject.manage(Net(linear(), depth=2))
+    yield subject.infer(model)
+    for entry in model.state_dict().values():  # as torch.distributed.checkpoint loads
+        entry.neg_()
+    yield subject.infer(model)
 
 
 def random_buffer(subject: Engine) -> Steps:

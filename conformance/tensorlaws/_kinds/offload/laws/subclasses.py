@@ -19,7 +19,7 @@ from tensorlaws._kinds.offload.helpers import (
     net_in,
     state,
 )
-from tensorlaws._kinds.offload.laws.holdings import stages
+from tensorlaws._kinds.offload.laws.host_memory import stages
 from tensorlaws._kinds.offload.memory import PADDING, mib, storage_counter
 from tensorlaws._kinds.offload.models import Layer, Net, linear, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
