@@ -12,6 +12,13 @@ nox.options.default_venv_backend = "virtualenv"
 
 TORCH = os.environ.get("TORCH_VERSION") or "2.13.0"
 LANES_WITHOUT_GPU = ("cpu", "meta", "sim")
+# Other people's offload engines, for the field trials and the benchmarks.
+ENGINES = (
+    "accelerate==1.16.0",
+    "diffusers==0.43.0",
+    "compressed-tensors==0.21.0",
+    "ramtorch==1.11.0",
+)
 
 
 def install(session: nox.Session, *packages: str, extra: str = "") -> None:
@@ -69,9 +76,7 @@ def lint(session: nox.Session) -> None:
 def field(session: nox.Session) -> None:
     """Judge other people's libraries. `-- --fast` checks a part against its baselines."""
     libraries = ("torchao==0.18.0", "optimum-quanto==0.2.7", "bitsandbytes==0.50.2")
-    install(
-        session, *libraries, "accelerate==1.16.0", "diffusers==0.43.0", "cloudpickle", "pyvers<0.3"
-    )
+    install(session, *libraries, *ENGINES, "cloudpickle", "pyvers<0.3", extra="jobs")
     # Only parts of these are loaded, and what they depend on would replace torch.
     originals = ("deepspeed==0.19.8", "colossalai==0.5.0", "monai==1.6.2")
     classes = ("tensordict==0.16.2", "geoopt==0.5.1")
@@ -93,14 +98,14 @@ def smollm2(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Run the reference's benchmarks on the working tree: all, or some as in `-- -k hooks`."""
-    install(session, "accelerate", "diffusers", extra="transformers")
+    install(session, *ENGINES, extra="transformers")
     session.run("python", "-m", "scripts.bench_figures", *session.posargs)
 
 
 @nox.session
 def figures(session: nox.Session) -> None:
     """Measure the tables of docs/benchmarks.md and rewrite them: all, or some as in `-- hooks`."""
-    install(session, "accelerate", "diffusers", extra="transformers")
+    install(session, *ENGINES, extra="transformers")
     session.run("python", "-m", "scripts.bench_figures", "--write", *session.posargs)
 
 

@@ -36,7 +36,7 @@ class Reference:
 
 
 def other(library: str) -> OffloadSubject:
-    """The adapter that conformance/field has for "accelerate" or "diffusers"."""
+    """The adapter that conformance/field has for this library's engine."""
     need(library, "__version__")
-    name = {"accelerate": "accelerate", "diffusers": "group_offloading"}[library]
+    name = "group_offloading" if library == "diffusers" else library
     return need(f"field.{library}_subjects", name)

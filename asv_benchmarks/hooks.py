@@ -13,10 +13,10 @@ from tensorlaws import OffloadSubject
 from tensorlaws._bench.asv import unit
 from tensorlaws._bench.counters import python_calls
 from tensorlaws._bench.workload import Step
-from tensorlaws._bench.workloads import engines
+from tensorlaws._bench.workloads import compiled, engines
 
 MODES = ("no_grad", "backward")
-OTHERS = ("accelerate", "diffusers")
+OTHERS = ("accelerate", "diffusers", "compressed_tensors", "ramtorch")
 
 
 class PassThrough(nn.Parameter):
@@ -69,17 +69,20 @@ class LlamaToken(Timed):
     """The 17th token of transformers' Llama with 8 layers of width 64. A third of it fits."""
 
     param_names = ("lane", "subject")
-    params = (TIMED_LANES, ("plain", "offload", *OTHERS))
+    params = (TIMED_LANES, ("plain", "offload", *OTHERS[:-1]))  # RamTorch needs a Sequential
+
+    def engine(self, subject: str) -> OffloadSubject:
+        return _engine(subject)
 
     def build(self, subject: str) -> Step:
-        engine = _engine(subject)
+        engine = self.engine(subject)
         sizes = {"num_hidden_layers": 8, "hidden_size": 64, "intermediate_size": 128}
         config = need("transformers", "LlamaConfig")(vocab_size=256, num_attention_heads=4, **sizes)
         model = need("transformers", "LlamaForCausalLM")(config).eval()
         model = engines.manage(engine, model, self.device, share=1 / 3)
         ids = torch.randint(config.vocab_size, (1, 17), device=self.device)
         cache = need("transformers", "DynamicCache")()
-        with torch.no_grad():
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             model(ids[:, :-1], None, None, cache)  # the cache's keyword differs between versions
         last = ids[:, -1:]
 
@@ -88,3 +91,16 @@ class LlamaToken(Timed):
             cache.crop(-1)
 
         return engines.inference(token).step
+
+
+class CompiledToken(LlamaToken):
+    """The same token from one graph, by Inductor."""
+
+    params = (TIMED_LANES, ("plain", "plain, compiled", "offload, compiled"))
+    timeout = 600
+
+    def engine(self, subject: str) -> OffloadSubject:
+        name, _, mode = subject.partition(", ")
+        if name == "offload":
+            need("tensorlaws_impl._engine.compiled", "prepare_compiler")
+        return compiled.compiling(_engine(name)) if mode else _engine(name)

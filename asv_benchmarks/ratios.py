@@ -15,6 +15,7 @@ COMPARISONS: dict[str, tuple[Any, tuple[Any, ...], str, str]] = {
     "stack, resident, backward": (hooks.Overhead, ("backward",), "resident", "plain"),
     "stack, accelerate, no_grad": (hooks.Overhead, ("no_grad",), "accelerate", "plain"),
     "token": (hooks.LlamaToken, (), "offload", "plain"),
+    "token, compiled": (hooks.CompiledToken, (), "offload, compiled", "plain"),
     "token, accelerate": (hooks.LlamaToken, (), "accelerate", "plain"),
     "fetch, over a bare copy": (chunks.Moves, (16, "fetch"), "offload", "bare copy_"),
     "write-back, over a bare copy": (chunks.Moves, (16, "write-back"), "offload", "bare copy_"),
@@ -26,6 +27,7 @@ class Engine:
     param_names = ("comparison",)
     params = (tuple(COMPARISONS),)
     version = "1"
+    timeout = 600  # Inductor compiles in the set-up
 
     def setup(self, comparison: str) -> None:
         kind, shared, *self._cases = COMPARISONS[comparison]

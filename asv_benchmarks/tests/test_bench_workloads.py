@@ -28,8 +28,8 @@ SMALL = {
 }
 # Larger than the small sizes, or another case over again.
 LEFT_OUT = {4, 10, 16, 64, 128, "1/2"}
-# The first takes a minute. Ranks take seconds to start, so they have one test of their own.
-NOT_SMALL = ("training.DistilGPT2", "ranks.")
+# The first two take a minute. Ranks take seconds to start, so they have one test of their own.
+NOT_SMALL = ("training.DistilGPT2", "hooks.CompiledToken", "ranks.")
 # Their cases are slow or import a library. One of each runs always, and the others in the sweep.
 SAMPLED = (
     "growth.Counts",

@@ -14,7 +14,11 @@ HERE = Path(__file__).parent
 REPORTS = Path("reports", "field")
 
 TRIALS = sorted(path.name.removesuffix("_subjects.py") for path in HERE.glob("*_subjects.py"))
-ON_SIM = ("torchao_offload", "diffusers")  # with one device, these move nothing
+ON_SIM = (
+    "torchao_offload",
+    "diffusers",
+    "compressed_tensors",
+)  # with one device, these move nothing
 
 # The trials that have a baseline, with the subject (or all, for "") and the laws that it covers.
 FAST = {

@@ -115,6 +115,8 @@ def counts(job: Job, lane: Lane) -> tuple[dict[str, int], str]:
         found["allocations"] = counters.allocations(job.step, lane.device)
         if lane.name in ACCELERATORS:
             found["peak_bytes"] = counters.peak_bytes(job.step, lane.device)
+        if job.is_compiled:  # a dispatch mode would turn the compiler off for good
+            return found, ""
         try:  # last, since a subject may leave its fast path under a dispatch mode
             ops = counters.ops(job.step)
         except Exception as error:
@@ -153,7 +155,9 @@ def _reuses_results(job: Job) -> bool:
 
     repeated = calls()
     job.change_inputs(TIMED_SEEDS)
-    return min(calls()) > max(repeated)
+    fresh = calls()
+    # An engine's calls vary a little from step to step, as its chunks take turns.
+    return min(fresh) > 1.05 * max(*repeated, *calls())
 
 
 def _with_new_inputs(job: Job) -> Job:

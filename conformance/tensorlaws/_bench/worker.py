@@ -65,6 +65,7 @@ def run(task: Task, name: str, timeout: float) -> Iterator[Answer]:
     lane = open_lane(task.lane)
     [subject] = _targets.load(task.target).values()
     workload = workloads_for(subject, task.lane)[name]
+    timeout *= workload.time_factor
     announce(name, timeout)
     modes = [read() for read in UNRESTORABLE]
     with GlobalStateKept():

@@ -62,6 +62,7 @@ class Job:
     # again. Where nothing can, as in training, the job accumulates, and is not compared after that.
     restart: Callable[[], object] = lambda: None
     accumulates: bool = False
+    is_compiled: bool = False
 
     def change_inputs(self, seed: int) -> None:
         for variant in self.variants:
@@ -93,3 +94,4 @@ class Workload:
     op: str | None = None  # as ``tolerance`` and ``known`` name it
     feature: str | None = None  # one that many subjects lack, so that a crash is no failure
     overlaps: bool = False  # on sim, its ratio is over the busiest resource, not over plain torch
+    time_factor: float = 1  # multiplies the time that a step may take

@@ -1,7 +1,7 @@
 """The one set of workloads, with a module for each kind of subject."""
 
 from tensorlaws._bench.workload import Workload
-from tensorlaws._bench.workloads import engines, holders, large_models, recorders, tensors
+from tensorlaws._bench.workloads import compiled, engines, holders, large_models, recorders, tensors
 from tensorlaws._core.subject import Subject
 from tensorlaws._kinds.offload.subject import OffloadSubject
 from tensorlaws._kinds.recorder.subject import RecorderSubject
@@ -13,7 +13,7 @@ def workloads_for(subject: Subject, lane: str) -> dict[str, Workload]:
     if isinstance(subject, TensorSubject):
         found = tensors.workloads(subject)
     elif isinstance(subject, OffloadSubject):
-        found = engines.WORKLOADS + large_models.WORKLOADS
+        found = engines.WORKLOADS + large_models.WORKLOADS + compiled.WORKLOADS
     else:
         found = recorders.WORKLOADS if isinstance(subject, RecorderSubject) else holders.WORKLOADS
     return {workload.name: workload for workload in found if lane in workload.lanes}

@@ -40,8 +40,15 @@ def keeps_a_view(subject: Engine, layer: Any) -> Steps:
 
 def reloads(subject: Engine, layer: Any) -> Steps:
     model = subject.manage(Net(layer()))
+    subject.infer(model)
     model.load_state_dict({name: value * 0.9 for name, value in model.state_dict().items()})
     yield subject.infer(model), state(model)
+
+
+def saves_after_a_pass(subject: Engine, layer: Any) -> Steps:
+    model = subject.manage(Net(layer()))
+    subject.infer(model)
+    yield state(model)
 
 
 def two_models(subject: Engine, layer: Any) -> Steps:
@@ -94,6 +101,7 @@ BASICS = [
     Basic("inference of a stack of Linear", None, infers_twice),
     Basic("a write to a weight", "write", writes, needs=("access",)),
     Basic("a write in a forward pass", "buffers", infers_twice, _COUNTER),
+    Basic("a write in a forward pass", "buffers", saves_after_a_pass, _COUNTER, ("state_dict",)),
     Basic("a weight that another module uses", "borrowed", infers_twice, _PARENT),
     Basic("the transpose of a weight", "T", infers_twice, _using("x @ self.p.T")),
     Basic("a split of a weight", "split", infers_twice, _using("x @ self.p.split(32)[0]")),
