@@ -78,7 +78,7 @@ class NormalizesTheGapsToo(Tagged):
 
 @reported("pytorch/pytorch/issues/131967", NormalizesTheGapsToo)
 def layer_norm_with_gaps(subject, device):
-    x = torch.arange(8.0).square()[::2]
+    x = torch.tensor([1.0, 9, 2, -7, 4, 5, 0, 3])[::2]
     assert_close(subject.unwrap(F.layer_norm(subject.wrap(x), (4,))), F.layer_norm(x, (4,)))
 
 

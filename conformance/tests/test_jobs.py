@@ -25,15 +25,14 @@ SUBJECTS += [limited(LimitedInt8, ALLOWED), limited(LimitedWrapper, ALLOWED)]
 """
 MUTANTS = {m.law.removeprefix(JOB_PREFIX): m.subject.name for _, m in all_mutants()}
 ACCELERATE = "accelerate rebuilds a parameter by calling its class"
-GRAPH_BREAK = "a graph breaks at a __torch_function__"
 # For each sound subject, the jobs that are blocked and how their messages start.
 BLOCKED = {
     "plain": {},
     "empty_subclass": {"accelerate": ACCELERATE},
     "sound_wrapper": {"accelerate": ACCELERATE},
     "inference_parameter": {"accelerate": ACCELERATE, "data_pipeline": "default_collate stacks"},
-    "hook_param": {"compile": GRAPH_BREAK, "inductor": GRAPH_BREAK},
-    "offloaded_param": {"compile": GRAPH_BREAK, "inductor": GRAPH_BREAK},
+    "hook_param": {},
+    "offloaded_param": {},
 }
 
 
@@ -153,3 +152,18 @@ def test_a_mutant_passes_the_op_laws(folder, job):
         results = supervisor.run(Job(target, name, law, "cpu", ops=ops, scripts=False))
         assert [result.message for result in results if result.fails] == []
         assert any(result.verdict == "pass" for result in results)
+
+
+def test_a_job_keeps_the_hub_offline(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    (tmp_path / "watchful.py").write_text(
+        "import dataclasses, sys\n"
+        "from tensorlaws._kinds.tensor.controls import plain\n"
+        "def wrap(tensor):\n"
+        "    if 'peft' in sys.modules:\n"
+        "        assert sys.modules['huggingface_hub.constants'].HF_HUB_OFFLINE\n"
+        "    return tensor\n"
+        "watchful = dataclasses.replace(plain, name='watchful', wrap=wrap)\n"
+    )
+    job = Job(f"{tmp_path / 'watchful.py'}:watchful", "watchful", "works_with.peft_merge", "cpu")
+    assert [result.verdict for result in supervisor.run(job)] == ["pass"]

@@ -135,6 +135,7 @@ def living_members(group):
 
 def group_with_ranks():
     """The process group of the template, from which the worker and its ranks are forked."""
+    supervisor.stop()  # its worker for jobs would be in the group too
     run("replicated", "ranks.agree", ops=("own_seeds/2",))
     return os.getpgid(supervisor._worker.pid)
 

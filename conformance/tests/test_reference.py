@@ -24,6 +24,7 @@ _WITHOUT_DATA = rf"programs.*|.*\[({_NEEDS_VALUES}|sparse\..*|to_sparse|torch._s
 REFUSED = {
     "meta_tensor": _WITHOUT_DATA,
     "meta_tensor_cuda": rf"{_WITHOUT_DATA}|layout.(computed_values|conj.*)\[(addmm|linear)\]",
+    "inference_parameter": r"transport.safetensors.*",  # which would lose its aux tensors
     "hook_param": r"transport.(dlpack|shared_memory).*",  # it has no lasting address
     "offloaded_param": r"transport.(dlpack|shared_memory).*",
     "input_storage": r"recorder.(deep_nesting\[deep.*|sparse_and_nested\[(jagged|nested)\])",
@@ -31,6 +32,12 @@ REFUSED = {
 }
 # The laws that may have no pass: no subject has __tensor_flatten__, and the rest are refused above.
 WITHOUT_PASS = ("lifecycle.flatten", "transport.dlpack", "transport.shared_memory")
+# The same for one subject: it is refused above, becomes a plain tensor, or gives no graph.
+OWN_WITHOUT_PASS = {
+    "inference_parameter": ("transport.safetensors", "distributed.dtensor"),
+    "meta_tensor": ("lifecycle.compile",),
+    "meta_tensor_cuda": ("lifecycle.compile",),
+}
 
 
 def lanes_of(subject, law):
@@ -61,7 +68,8 @@ def test_reference_conforms(target, law, ops, device, profile):
     refused = [f"{law.id}[{r.op}]" for r in results if "unsupported" in r.outcomes.values()]
     assert [each for each in refused if not re.fullmatch(REFUSED.get(name, ""), each)] == []
     # Ranks on cuda need as many GPUs.
-    if law.id not in WITHOUT_PASS and not (lane == "cuda" and name == "sharded"):
+    may_have_none = law.id in WITHOUT_PASS + OWN_WITHOUT_PASS.get(name, ())
+    if not may_have_none and not (lane == "cuda" and name == "sharded"):
         assert any(result.verdict == "pass" for result in results)
 
 

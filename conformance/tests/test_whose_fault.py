@@ -142,7 +142,8 @@ def test_a_wrap_may_round_at_random_from_the_global_generator():
     "law", ["autograd.inference_mode", "autograd.no_grad", "compile.static", "lifecycle.compile"]
 )
 def test_what_is_refused_eagerly_may_be_refused_under_a_mode(law):
-    assert verdicts("NoMul", law, "mul") == {"unsupported"}
+    [result] = run("NoMul", law, "mul")
+    assert set(result.outcomes.values()) - {"pass"} == {"unsupported"}  # mul_ passes
 
 
 @pytest.mark.parametrize("law", ["compile.static", "compile.backward", "lifecycle.compile"])

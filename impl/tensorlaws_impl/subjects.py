@@ -101,7 +101,10 @@ def _offloaded(plain: torch.Tensor) -> torch.Tensor:
     budget = _budget_for(plain)
     model = nn.Module()
     # Memory that the caller still holds would stay shared, and never be evicted.
-    model.param = nn.Parameter(copy.deepcopy(plain.detach()), plain.requires_grad)
+    has_lazy_bit = plain.is_neg() or plain.is_conj()  # which a copy would resolve
+    own = plain.detach() if has_lazy_bit else copy.deepcopy(plain.detach())
+    model.param = nn.Parameter(own, plain.requires_grad)
+    del own
     if (length := plain.untyped_storage().nbytes() // plain.itemsize) > plain.numel():
         # Alone in its storage, the parameter would lose its gaps, as in a move to a device.
         model.whole = nn.Buffer(model.param.detach().as_strided([length], [1], 0))

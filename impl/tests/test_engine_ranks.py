@@ -51,7 +51,8 @@ def masters_are_saved_whole_and_restored(folder):
     for _ in range(2):
         step(model, ours, "cpu"), step(plain, theirs, "cpu")
     saved = model.state_dict(), ours.state_dict()
-    assert_same([each["master"] for each in saved[1]["state"].values()], theirs.masters)
+    masters = [each["master"] for each in saved[1]["state"].values()]
+    assert_same(masters, [each.detach() for each in theirs.masters])
     model, _, handle = sharded(stack(bias=True).bfloat16())
     ours = handle.optimizer(torch.optim.AdamW, **options)
     model.load_state_dict(saved[0]), ours.load_state_dict(saved[1])

@@ -67,6 +67,7 @@ assert status == 42, f'the call ended or hung its process, with status {{status}
 
 _ON_RANKS = """\
 def on_rank(rank, folder):
+    os.environ['GLOO_SOCKET_IFNAME'] = 'lo'
     torch.distributed.init_process_group(
         init_method=f'file://{{folder}}/store', rank=rank, world_size={ranks}, backend='gloo'
     )
@@ -135,6 +136,7 @@ class _Writer:
             self._import("faulthandler", "subprocess", "sys")
             return _IN_A_CHILD.format(seconds=self.trial.profile.timeout, check=indented)
         if self.case.ranks:
+            self._import("os")
             self._import("tempfile")
             return _ON_RANKS.format(ranks=self.case.ranks, check=indented)
         return check

@@ -26,10 +26,12 @@ from tensorlaws_impl._engine.tensors.gradients import gradient_chunk
 from tensorlaws_impl._engine.tensors.param import HookParam
 from tensorlaws_impl._engine.tensors.serializers import prepare_serializers
 from tensorlaws_impl._engine.tensors.wrappers import chunk_tensors_in
+from tensorlaws_impl._private.engine import never_compile
 
 prepare_compiler()  # now, since a HookParam can be made without offload()
 
 
+@never_compile
 def offload(
     model: nn.Module,
     device: torch.device | str | int,

@@ -36,6 +36,8 @@ class PassThrough(Tensor):
 
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(cls, other) for other in types):
+            return NotImplemented  # so that another library's subclass gets its turn
         with subclass_overrides_off():
             return op(*args, **(kwargs or {}))
 

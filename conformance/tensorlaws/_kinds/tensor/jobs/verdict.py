@@ -5,7 +5,9 @@ fault. No waiver excuses one: a wrong model is wrong, whatever its class has pro
 """
 
 import importlib
+import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -90,6 +92,7 @@ def judge_job(
     trial: Trial[Any], case: Case, imports: Sequence[str], time_factor: float
 ) -> Failure | None:
     trial.announce(None)  # an import does not count toward a case's time
+    _stay_offline()
     if problem := next(filter(None, map(_why_not_imported, imports)), None):
         return Failure(NotExercised(problem, message_is_complete=True))
     # Ranks take their time limit from the profile.
@@ -126,6 +129,13 @@ def all_that_blocks(findings: Sequence[Finding]) -> Blocked:
     first = next((each.first for each in blocked if each.ops), "")
     by_heading = {o.text.partition("\n")[0]: o for each in blocked for o in each.obstacles}
     return Blocked(ops, first, list(by_heading.values()))
+
+
+def _stay_offline() -> None:
+    """A job needs no download, but importing PEFT can fetch a kernel's code from the Hub."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if constants := sys.modules.get("huggingface_hub.constants"):  # which has read it already
+        vars(constants)["HF_HUB_OFFLINE"] = True
 
 
 def _why_not_imported(module: str) -> str | None:
