@@ -56,8 +56,6 @@ def offloaded(folder, device):
     config = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # No file has the rotary frequencies, so they are made off the meta device.
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)
     handle = offload(model, device, BUDGET, weights=folder)
     trained = quantize_and_add_lora(model, device)
     return model, handle.optimizer(torch.optim.AdamW, trained, lr=1e-3)

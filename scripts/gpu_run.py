@@ -79,7 +79,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     if args.shard and not re.fullmatch(r"\d+/\d+", args.shard):
         parser.error("--shard must be I/N, such as 1/2")
     if missing := missing_packages():
-        parser.error(f"{sys.executable} lacks {', '.join(missing)}. See docs/ci.md")
+        parser.error(f"{sys.executable} lacks {', '.join(missing)}. See docs/development.md")
     args.workers = args.workers or min(os.cpu_count() or 1, 8)
     args.parts = args.parts or [name for name in PARTS if name != "targets" or args.target]
     args.out = args.out.resolve()

@@ -1,4 +1,4 @@
-"""Each adapter in docs/recipes.md is saved as a file, and judged as its page says."""
+"""Each adapter under "Recipes" in the docs is saved as a file, and judged as its page says."""
 
 import re
 from pathlib import Path
@@ -7,8 +7,10 @@ import pytest
 
 from tensorlaws import _cli
 
-PAGE = Path(__file__).parents[2].joinpath("docs", "recipes.md").read_text(encoding="utf-8")
-RECIPES = dict(re.findall(r"^## ([^\n]+)\n.*?^```python\n(.*?)^```", PAGE, re.M | re.S))
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = [DOCS / "tensor-subjects.md", DOCS / "offload-subjects.md"]
+PAGE = "".join(page.read_text(encoding="utf-8").partition("## Recipes")[2] for page in PAGES)
+RECIPES = dict(re.findall(r"^### ([^\n]+)\n.*?^```python\n(.*?)^```", PAGE, re.M | re.S))
 
 # The laws that make most use of each recipe's options.
 LAWS = {
