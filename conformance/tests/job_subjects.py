@@ -66,6 +66,12 @@ class Int8(Tensor):
         codes = self.codes.to(device, copy=True)
         return type(self)(codes, self.scale.to(device, dtype, copy=True))
 
+    def on_is_pinned(self, device=None):
+        return self.codes.is_pinned()
+
+    def on__pin_memory(self, device=None):
+        return type(self)(self.codes.pin_memory(), self.scale.pin_memory())
+
     def on_slice(self, dim=0, *bounds):
         cut = torch.ops.aten.slice.Tensor
         scale = cut(self.scale, dim, *bounds) if self.scale.shape[dim] > 1 else self.scale

@@ -7,7 +7,18 @@ import pytest
 
 SOME_OPS = (
     *("", "__getitem__", "__setitem__", "add", "addmm", "batch_norm", "cat", "chunk", "clone"),
-    *("conj", "copy", "detach", "embedding", "fft.fft", "index_*", "linalg.qr", "linear", "max", "mul"),
+    *(
+        "conj",
+        "copy",
+        "detach",
+        "embedding",
+        "fft.fft",
+        "index_*",
+        "linalg.qr",
+        "linear",
+        "max",
+        "mul",
+    ),
     *("softmax", "sum", "t", "to", "view", "where"),
 )
 _LONG_FAMILIES = ("autograd", "compile", "dispatch", "layout", "programs", "transforms")

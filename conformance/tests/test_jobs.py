@@ -105,9 +105,9 @@ def test_the_mutant_of_a_library_is_wrong(run, job):
 def test_adding_the_missing_ops_makes_a_job_work(run, subject, job):
     blocked = run(subject, job)
     assert (blocked.verdict, blocked.fails) == ("unsupported", False), blocked.message
-    assert blocked.message.partition("\n")[0] == f"lacks {', '.join(blocked.missing_ops)}"
     mended = run(subject, job, blocked.missing_ops)
     assert mended.verdict == "pass", (blocked.missing_ops, mended.message)
+    assert blocked.message.partition("\n")[0] == f"lacks {', '.join(blocked.missing_ops)}"
 
 
 @pytest.mark.parametrize("job", ["fused_loading", "experts", "reload", "peft_merge"])

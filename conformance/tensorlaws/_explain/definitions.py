@@ -159,6 +159,9 @@ class Definitions:
         except (OSError, TypeError, SyntaxError, AssertionError) as error:
             raise CannotStandAlone(f"the source of {value.__name__} cannot be found") from error
         node = Cleaner().visit(node)
+        if isinstance(node, ast.Lambda):  # as in `lambda t, kind=kind: ...`, made in a loop
+            defaults = (self.expression(each) for each in value.__defaults__ or ())
+            node.args.defaults = [ast.parse(each, mode="eval").body for each in defaults]
         cells = zip(getattr(value, "__closure__", None) or (), _free_variables(value), strict=True)
         closure = {name: cell.cell_contents for cell, name in cells}
         self.need_all(node, closure)

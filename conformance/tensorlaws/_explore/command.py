@@ -168,6 +168,10 @@ def _results(searchers: list["_Searcher"]) -> list[Result]:
             law = own[0].task.laws[0]
             results = [r for r in results if r.key != (subject, law, lane, None)]
             results.append(Result(subject, law, lane, None, "not_exercised", suite_error=error))
+        elif all(each.was_cut_off and not each.memory.verdicts for each in own):
+            why = "its first cases had not ended when the time was up: allow more with --max-time"
+            blank = Result(subject, own[0].task.laws[0], lane, None, "not_exercised")
+            results.append(replace(blank, message=why, fails=True))
     return paths.portable(results, _targets.files_of(each.task.target for each in searchers))
 
 
@@ -188,6 +192,7 @@ class _Searcher:
         self.task, self.memory = task, Memory()
         self.error: str | None = None  # a bug in tensorlaws
         self.unconfirmed: dict[str, str] = {}  # how a step ended a worker that got a second try
+        self.was_cut_off = False  # in the middle of a case
         self._worker: Worker | None = None
         self._starts = 0
         self._deaths_in_a_row = 0  # outside the subject's cases
@@ -226,6 +231,7 @@ class _Searcher:
             return True
         # In overtime, a new worker only makes sure of the case that has ended the last one.
         if self.error or late >= (_OVERTIME if self.memory.waiting and self._has_died else 0):
+            self.was_cut_off = is_running
             self.stop()
             return False
         self._start(least=0.001)

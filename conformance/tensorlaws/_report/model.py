@@ -95,6 +95,8 @@ class Report:
         """Only the laws know their ops, so a mistyped --op shows once all of them have run."""
         if self.is_one_of_several_shards or self.partial or self.suite_errors():
             return []
+        if any(result.op is None and result.fails for result in self.results) and self.is_search:
+            return []  # a search that ran out of time says so itself
         ops = {result.op for result in self.results}
         return [glob for glob in self.ops if not any(op_matches(op, [glob]) for op in ops)]
 
