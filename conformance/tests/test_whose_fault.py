@@ -60,7 +60,7 @@ class PlainWhenExpanded(Tensor):
 class NoMul(controls.Wrapper):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        if func is aten.mul.Tensor:
+        if func.overloadpacket in (aten.mul, aten.mul_):
             raise NotImplementedError("no mul")
         return super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -142,8 +142,7 @@ def test_a_wrap_may_round_at_random_from_the_global_generator():
     "law", ["autograd.inference_mode", "autograd.no_grad", "compile.static", "lifecycle.compile"]
 )
 def test_what_is_refused_eagerly_may_be_refused_under_a_mode(law):
-    [result] = run("NoMul", law, "mul")
-    assert set(result.outcomes.values()) - {"pass"} == {"unsupported"}  # mul_ passes
+    assert verdicts("NoMul", law, "mul") == {"unsupported"}
 
 
 @pytest.mark.parametrize("law", ["compile.static", "compile.backward", "lifecycle.compile"])

@@ -58,7 +58,8 @@ def masters_are_saved_whole_and_restored(folder):
     model.load_state_dict(saved[0]), ours.load_state_dict(saved[1])
     step(model, ours, "cpu"), step(plain, theirs, "cpu")
     assert_equal(weights(model), weights(plain))
-    assert_same([each["master"] for each in ours.state_dict()["state"].values()], theirs.masters)
+    masters = [each["master"] for each in ours.state_dict()["state"].values()]
+    assert_same(masters, [each.detach() for each in theirs.masters])
 
 
 def wider_gradients_are_averaged(folder):

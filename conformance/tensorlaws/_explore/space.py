@@ -151,13 +151,14 @@ class MachineSpace(Space):
 
         before = None
         while drawn is not before:
-            before, count = drawn, len(_rows_of(drawn))
+            before = drawn
+            assert drawn.built is not None
+            any(map(improves, drawn.built.machine.short_cuts(drawn.built.rows)))
+            count = len(_rows_of(drawn))
             while count := count // 2:  # so many steps are left out at a time
                 start = 1
                 while start < len(rows := _rows_of(drawn)):
                     start += 0 if improves(rows[:start] + rows[start + count :]) else count
-            assert drawn.built is not None
-            any(map(improves, drawn.built.machine.short_cuts(drawn.built.rows)))
             for at in reversed(range(len(_rows_of(drawn)))):
                 position = 0
                 while at < len(rows := _rows_of(drawn)) and position < len(rows[at]):

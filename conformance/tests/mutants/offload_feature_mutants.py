@@ -64,7 +64,7 @@ def compiles_for_each_pass(module):
 
 
 def breaks_the_graph(module):
-    module.register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
+    owners(module)[1].register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
 
 
 class CopiesGivenData(nn.Parameter):

@@ -343,7 +343,8 @@ class Programs(Machine):
 
     def _settings(self, choices: Choices, op: Op) -> list[Setting]:
         """Often those of the step before, so that a history stays inside them."""
-        if self.settings and choices.chance(0.5):
+        # It is always read, so that a row means the same once the step before it is left out.
+        if choices.chance(0.5 if self.settings else 0) and self.settings:
             settings = self.settings
         else:
             count = choices.below(4, _proposed_depth)

@@ -66,9 +66,7 @@ def carry_on(trial: Trial[Any], case: Case) -> tuple[tuple[str, ...], Obstacle |
         found = notes.read()
     ops = sorted({note for note in found if isinstance(note, str)})
     obstacles = (Obstacle(*note) for note in found if not isinstance(note, str))
-    # One that only refuses an op of the list again says nothing new.
-    new = (each for each in obstacles if not any(op in each.text.split("\n")[0] for op in ops))
-    return tuple(ops), next(new, None)
+    return tuple(ops), next(obstacles, None)
 
 
 def run_noting(subject: TensorSide, program: Any, inputs: dict[str, Any], notes: Notes) -> None:

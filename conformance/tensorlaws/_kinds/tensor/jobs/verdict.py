@@ -128,7 +128,9 @@ def all_that_blocks(findings: Sequence[Finding]) -> Blocked:
     ops = sorted({op for each in blocked for op in each.ops})
     first = next((each.first for each in blocked if each.ops), "")
     by_heading = {o.text.partition("\n")[0]: o for each in blocked for o in each.obstacles}
-    return Blocked(ops, first, list(by_heading.values()))
+    # An obstacle that only refuses an op of the list again says nothing new.
+    new = [each for heading, each in by_heading.items() if not any(op in heading for op in ops)]
+    return Blocked(ops, first, new)
 
 
 def _stay_offline() -> None:
