@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from tensorlaws_impl._private import torch_name
+from tensorlaws_impl._private.engine import never_compile
 
 OpOverload = torch_name("torch._ops.OpOverload")
 _compile_context = torch_name("torch._guards.CompileContext.try_get")
@@ -49,6 +50,19 @@ def is_known(condition: bool | torch.SymBool) -> bool:
 
 def mutates(op: Any) -> bool:
     return op._schema.is_mutable
+
+
+def bypass_dispatcher(op: Any, kernel: Callable[..., Any], classes: set[type]) -> None:
+    """Have a call of `op` from Python go straight to `kernel` if an operand is of `classes`.
+
+    The kernel gets no keyword arguments.
+    """
+    dispatch = op._op
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return dispatch(*args, **kwargs) if classes.isdisjoint(map(type, args)) else kernel(*args)
+
+    op._op = never_compile(call)
 
 
 def trace_as_plain(

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, fx
 
 from tensorlaws_impl._engine.tensors import fast_read
-from tensorlaws_impl._engine.tensors.base import replace
+from tensorlaws_impl._engine.tensors.base import OFFLOADED_CLASSES, replace
 from tensorlaws_impl._engine.tensors.gradients import hand_over
 from tensorlaws_impl._engine.tensors.large_embedding import gradient_on_host
 from tensorlaws_impl._engine.tensors.ops import KERNELS
+from tensorlaws_impl._private.compiler import bypass_dispatcher
 from tensorlaws_impl._private.engine import no_subclass_torch_function
 
 _library = torch.library.Library("offloaded", "DEF")
@@ -28,8 +29,9 @@ def _define(name: str, operands: str, results: str, run: Any, fake: Any) -> Any:
     _library.define(f"{name}({operands}, Tensor? after=None) -> {results}", tags=_TAGS)
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # backward is in the graph
-    torch.library.register_fake(f"offloaded::{name}", fake, lib=_library)
     op = getattr(torch.ops.offloaded, name).default
+    bypass_dispatcher(op, run, OFFLOADED_CLASSES)
+    torch.library.register_fake(f"offloaded::{name}", fake, lib=_library)
     KERNELS[op] = run
     return op
 

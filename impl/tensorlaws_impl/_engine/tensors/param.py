@@ -13,7 +13,7 @@ from tensorlaws_impl._engine.tensors import fast_read, large_embedding
 from tensorlaws_impl._engine.tensors.base import find, is_plain_dense
 from tensorlaws_impl._engine.tensors.fetcher import ChunkFetcher, Defaults
 from tensorlaws_impl._engine.tensors.gradients import watch_gradient
-from tensorlaws_impl._engine.tensors.ops import KERNELS, READERS, READERS_IF
+from tensorlaws_impl._engine.tensors.ops import READERS, READERS_IF
 from tensorlaws_impl._engine.tensors.segment import Segment
 from tensorlaws_impl._engine.tensors.serializers import prepare_serializers
 from tensorlaws_impl._engine.tensors.tensor import ChunkTensor
@@ -118,8 +118,6 @@ class HookParam(ChunkTensor, nn.Parameter):
         ):
             if (result := fast_read.call(func, args, kwargs)) is not None:
                 return result
-        elif (kernel := KERNELS.get(func)) is not None:
-            return kernel(*args)
         elif func in _SPECIAL:
             with no_subclass_torch_function():
                 return _call_special(func, args, kwargs or {})
