@@ -28,7 +28,7 @@ class Recording(TorchDispatchMode):
         self.host_reads: list[str] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types:  # the subject goes first, and the ops that it calls come back here
+        if set(types) - {Tensor}:  # the subject goes first, and its own ops come back here
             return NotImplemented
         with self:  # inside a subject's hook, a composite op such as `to` or `item` arrives whole
             result = op.decompose(*args, **(kwargs or {}))
