@@ -66,7 +66,8 @@ def carry_on(trial: Trial[Any], case: Case) -> tuple[tuple[str, ...], Obstacle |
         found = notes.read()
     ops = sorted({note for note in found if isinstance(note, str)})
     obstacles = (Obstacle(*note) for note in found if not isinstance(note, str))
-    return tuple(ops), next(obstacles, None)
+    # A rank that has lost its peer says nothing about why that one stopped.
+    return tuple(ops), next((each for each in obstacles if " by peer" not in each.text), None)
 
 
 def run_noting(subject: TensorSide, program: Any, inputs: dict[str, Any], notes: Notes) -> None:
@@ -103,6 +104,9 @@ class StandIn(Tensor):
         stand_in = make_wrapper(cls, held.shape, **options)
         stand_in.held, stand_in.interceptor = held, interceptor
         return stand_in
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.held.__reduce_ex__(protocol)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -1,6 +1,6 @@
 """Jobs of an inference server. The calls are those of vLLM 0.33.0 and SGLang 1.0.1.
 
-Neither is imported: docs/works-with.md names the function that each job follows.
+Neither is imported: docs/works-with.md names the functions that the jobs follow.
 """
 
 from collections.abc import Iterator

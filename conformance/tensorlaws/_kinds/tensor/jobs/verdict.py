@@ -42,7 +42,7 @@ class Blocked(Refused):
         headings, details = [part[0] for part in parts], [part[2] for part in parts if part[2]]
         if ops:
             headings.insert(0, f"lacks {', '.join(ops)}")
-            details.insert(0, f"first, the job {first}")
+            details.insert(0, f"first, {'' if first.startswith('the ') else 'the job '}{first}")
         super().__init__("\n".join(["; then ".join(headings), *details]), message_is_complete=True)
         self.blame = None if ops else obstacles[0].blame
 
