@@ -36,7 +36,7 @@ class RefusesWhileTraced(Quantized):
         return super().call(func, args, kwargs)
 
 
-@reported("pytorch/ao/issues/890", RefusesWhileTraced)
+@reported("pytorch/ao/issues/890", RefusesWhileTraced, caught=("compile.static", "linear"))
 def refuses_under_compile(subject, device):
     assert_linear_works(subject.wrap(weight()), compiled_linear())
 

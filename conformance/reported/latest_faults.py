@@ -32,7 +32,9 @@ class GathersToSlice(Tagged):
         return result.clone() if is_slice and len(result) < len(args[0]) else result
 
 
-@reported("pytorch/pytorch/issues/139735", GathersToSlice)
+@reported(
+    "pytorch/pytorch/issues/139735", GathersToSlice, caught=("layout.view_aliases", "__getitem__")
+)
 def write_to_some_rows_is_lost(subject, device):
     x = subject.wrap(torch.ones(8, 8))
     nn.init.zeros_(x[:2])
@@ -49,7 +51,9 @@ class CollatesItsRows(Tagged):
         return super().call(func, types, args, kwargs)
 
 
-@reported("Project-MONAI/MONAI/pull/5845", CollatesItsRows)
+@reported(
+    "Project-MONAI/MONAI/pull/5845", CollatesItsRows, caught=("dispatch.sizes", "__getitem__")
+)
 def empty_slice_raises(subject, device):
     assert subject.wrap(torch.zeros(10, 3, 4))[1:0].shape == (0, 3, 4)
 
@@ -76,7 +80,11 @@ class NormalizesTheGapsToo(Tagged):
         return super().call(func, types, args, kwargs)
 
 
-@reported("pytorch/pytorch/issues/131967", NormalizesTheGapsToo)
+@reported(
+    "pytorch/pytorch/issues/131967",
+    NormalizesTheGapsToo,
+    caught=("layout.computed_values", "layer_norm"),
+)
 def layer_norm_with_gaps(subject, device):
     x = torch.tensor([1.0, 9, 2, -7, 4, 5, 0, 3])[::2]
     assert_close(subject.unwrap(F.layer_norm(subject.wrap(x), (4,))), F.layer_norm(x, (4,)))
@@ -121,7 +129,9 @@ class SumsTheLastDimensionOnly(Tagged):
         raise RuntimeError("the gradient has another shape than its input")
 
 
-@reported("pytorch/pytorch/issues/132695", SumsTheLastDimensionOnly)
+@reported(
+    "pytorch/pytorch/issues/132695", SumsTheLastDimensionOnly, caught=("autograd.gradients", "mul")
+)
 def backward_of_a_factor_for_each_row(subject, device):
     factor = torch.ones(2, 1, requires_grad=True)
     (subject.wrap(weight()) * factor).sum().backward()
@@ -135,7 +145,9 @@ class KeepsTheDtypeFromBeforeAutocast(Tagged):
         return result.to(args[0].dtype) if func is F.linear and args else result
 
 
-@reported("pytorch/ao/pull/1306", KeepsTheDtypeFromBeforeAutocast)
+@reported(
+    "pytorch/ao/pull/1306", KeepsTheDtypeFromBeforeAutocast, caught=("dispatch.autocast", "linear")
+)
 def linear_under_autocast(subject, device):
     with torch.autocast("cpu"):
         assert F.linear(torch.ones(1, 2), subject.wrap(weight())).dtype == torch.bfloat16
@@ -151,7 +163,7 @@ class PrintsThroughACast(Printed):
         return str(self.decoded().to(**{"dtype": torch.float32}["device"]))
 
 
-@reported("pytorch/ao/pull/297", PrintsThroughACast)
+@reported("pytorch/ao/pull/297", PrintsThroughACast, caught=("dispatch.protocols", "str"))
 def formatting_raises(subject, device):
     assert f"{subject.wrap(weight())}"
 
@@ -163,7 +175,9 @@ class ReadsTheDeviceByPosition(Quantized):
         return super().to(*args, **kwargs)
 
 
-@reported("pytorch/ao/issues/1310", ReadsTheDeviceByPosition)
+@reported(
+    "pytorch/ao/issues/1310", ReadsTheDeviceByPosition, caught=("lifecycle.to_dtype", "to_keyword")
+)
 def device_by_keyword(subject, device):
     assert subject.wrap(weight()).to(device=device).device == device
 
@@ -189,7 +203,9 @@ class ViewsItsInput(Fused):
         return x.view(-1, x.shape[-1])
 
 
-@reported("huggingface/optimum-quanto/issues/339", ViewsItsInput)
+@reported(
+    "huggingface/optimum-quanto/issues/339", ViewsItsInput, caught=("dispatch.sizes", "linear")
+)
 def linear_on_a_transposed_batch(subject, device):
     assert F.linear(torch.ones(3, 2, 2).transpose(0, 1), subject.wrap(weight())).shape == (2, 3, 2)
 
@@ -200,7 +216,11 @@ class TakesThreeDimensions(Fused):
         assert x.dim() <= 3, f"Input dimensions need to be 2 or 3: {x.dim()}"
 
 
-@reported("bitsandbytes-foundation/bitsandbytes/issues/980", TakesThreeDimensions)
+@reported(
+    "bitsandbytes-foundation/bitsandbytes/issues/980",
+    TakesThreeDimensions,
+    caught=("dispatch.opinfo", "linear"),
+)
 def linear_on_four_dimensions(subject, device):
     assert F.linear(torch.ones(2, 2, 2, 2), subject.wrap(weight())).shape == (2, 2, 2, 2)
 
@@ -213,7 +233,9 @@ class NeedsTwoRows(Quantized):
         return super().of(plain, levels)
 
 
-@reported("huggingface/optimum-quanto/issues/192", NeedsTwoRows)
+@reported(
+    "huggingface/optimum-quanto/issues/192", NeedsTwoRows, caught=("dispatch.round_trip", "small")
+)
 def weight_of_one_row(subject, device):
     assert subject.wrap(torch.ones(1, 10)).shape == (1, 10)
 
@@ -226,7 +248,11 @@ class ChunksAreBare(Tagged):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-@reported("bitsandbytes-foundation/bitsandbytes/pull/1719", ChunksAreBare)
+@reported(
+    "bitsandbytes-foundation/bitsandbytes/pull/1719",
+    ChunksAreBare,
+    caught=("dispatch.whole_results", "split"),
+)
 def chunks_lose_their_state(subject, device):
     assert subject.wrap(weight()).chunk(2)[0].meta["modality"] == "ct"
 
@@ -237,7 +263,12 @@ class LeavesItsZeroBehind(Quantized):
         return self.rebuilt(moved.codes, moved.scale, self.zero.clone())
 
 
-@reported("pytorch/pytorch/issues/147140", LeavesItsZeroBehind, lane="sim")
+@reported(
+    "pytorch/pytorch/issues/147140",
+    LeavesItsZeroBehind,
+    lane="sim",
+    caught=("moves.whole", "to_host"),
+)
 def inner_tensor_is_not_moved(subject, device):
     assert subject.wrap(weight()).to(device).zero.device == device
 
@@ -249,7 +280,7 @@ class GivesBareTuples(Tagged):
         return tuple(result) if hasattr(result, "n_fields") else result
 
 
-@reported("pytorch/pytorch/issues/47090", GivesBareTuples)
+@reported("pytorch/pytorch/issues/47090", GivesBareTuples, caught=("dispatch.sizes", "max"))
 def max_has_no_field_names(subject, device):
     assert subject.wrap(weight()).max(0).values.tolist() == [1, 1]
 

@@ -106,7 +106,9 @@ class RefusesShallowCopyQuery(Quantized):
         return super().call(func, args, kwargs)
 
 
-@reported("pytorch/ao/pull/4098", RefusesShallowCopyQuery)
+@reported(
+    "pytorch/ao/pull/4098", RefusesShallowCopyQuery, caught=("autograd.inference_mode", "module")
+)
 def module_to_in_inference_mode(subject, device):
     layer = nn.Linear(2, 2, bias=False)
     layer.weight = nn.Parameter(subject.wrap(weight()), requires_grad=False)
@@ -202,7 +204,9 @@ class RefusesCompositeOps(Quantized):
         return super().call(func, args, kwargs)
 
 
-@reported("pytorch/ao/issues/643", RefusesCompositeOps)
+@reported(
+    "pytorch/ao/issues/643", RefusesCompositeOps, caught=("autograd.inference_mode", "linear")
+)
 def refuses_in_inference_mode(subject, device):
     assert_linear_works(subject.wrap(weight()))
     with torch.inference_mode():
