@@ -1,6 +1,5 @@
 """The reference components as subjects, adapted through their public names alone."""
 
-import copy
 import os
 import weakref
 from typing import Any
@@ -58,8 +57,8 @@ stateful_tensor = StateSubject(name="stateful_tensor", make=StatefulTensor)
 
 
 def _budget_for(plain: torch.Tensor) -> int:
-    """It must hold the tensor, also after an op such as addbmm_ has made a tiny one grow."""
-    return max(1024, 64 * (plain.untyped_storage().nbytes() // 16 + 1))
+    """It must hold the tensor, its gradient, and what an op such as addbmm_ makes of a tiny one."""
+    return max(1024, 64 * (max(plain.untyped_storage().nbytes(), plain.nbytes) // 16 + 1))
 
 
 def _evicted(plain: torch.Tensor) -> HookParam:
@@ -94,6 +93,14 @@ hook_param = TensorSubject(
 )
 
 
+def _in_own_storage(plain: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, offset and lazy bits, of which `deepcopy` resolves the last."""
+    made = torch.empty(0, dtype=plain.dtype, device=plain.device)
+    made.set_(plain.untyped_storage().clone(), plain.storage_offset(), plain.shape, plain.stride())
+    made = made.conj() if plain.is_conj() else made
+    return torch.ops.aten._neg_view(made) if plain.is_neg() else made
+
+
 def _offloaded(plain: torch.Tensor) -> torch.Tensor:
     """A parameter of a model that `offload` manages, beside a ballast that evicts it."""
     if plain.is_meta:  # there are no bytes to move
@@ -101,10 +108,7 @@ def _offloaded(plain: torch.Tensor) -> torch.Tensor:
     budget = _budget_for(plain)
     model = nn.Module()
     # Memory that the caller still holds would stay shared, and never be evicted.
-    has_lazy_bit = plain.is_neg() or plain.is_conj()  # which a copy would resolve
-    own = plain.detach() if has_lazy_bit else copy.deepcopy(plain.detach())
-    model.param = nn.Parameter(own, plain.requires_grad)
-    del own
+    model.param = nn.Parameter(_in_own_storage(plain), plain.requires_grad)
     if (length := plain.untyped_storage().nbytes() // plain.itemsize) > plain.numel():
         # Alone in its storage, the parameter would lose its gaps, as in a move to a device.
         model.whole = nn.Buffer(model.param.detach().as_strided([length], [1], 0))

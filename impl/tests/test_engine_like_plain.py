@@ -274,3 +274,12 @@ def test_a_fused_observer_sizes_its_buffers_in_its_first_pass(device, budget):
     assert model[3].scale.shape == (2,)
     assert_same_weights(model, plain)
     assert_same(gradients(model), gradients(plain))
+
+
+def test_backward_in_inference_mode(device):
+    model, plain, _ = pair(device)
+    for each in (model, plain):
+        value = loss(each, device)
+        with torch.inference_mode():
+            value.backward()
+    assert_same(gradients(model), gradients(plain))

@@ -180,3 +180,12 @@ def test_a_distributed_checkpoint_carries_the_aux(p, tmp_path):
     dcp.save({"weight": make(0.5)}, checkpoint_id=tmp_path)
     dcp.load({"weight": p.detach()}, checkpoint_id=tmp_path)
     assert aux_of(p)["scale"] == [0.5]
+
+
+def test_a_compiled_function_takes_two_of_them():
+    torch.compiler.reset()
+    add = torch.compile(lambda a, b: a + b, backend="aot_eager", fullgraph=True)
+    a, b = (InferenceParameter(torch.full((2,), value, requires_grad=True)) for value in (1.0, 2.0))
+    assert add(a, b).tolist() == [3, 3]
+    add(a, b).sum().backward()
+    assert b.grad.tolist() == [1, 1]

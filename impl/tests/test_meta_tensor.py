@@ -248,3 +248,10 @@ def test_saved_views_load_as_views():
 def test_a_pseudoinverse_under_autocast(pinv, dtype):
     with torch.autocast("cpu"):
         assert pinv(m(3, 4, dtype=dtype)).dtype == pinv(torch.eye(3, 4, dtype=dtype)).dtype
+
+
+def test_a_lazily_negated_tensor_is_saved():
+    file = io.BytesIO()
+    torch.save(MetaTensor(torch.ones(3, dtype=torch.complex64).conj().imag), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert (loaded.is_neg(), loaded.stride(), loaded.storage_offset()) == (True, (2,), 1)

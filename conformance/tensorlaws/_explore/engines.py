@@ -140,6 +140,7 @@ _STEPS = [
     Step("view_outlives_eviction", "kept.append({p}.detach()[2:5])", "access"),
     Step("move_to_same_device", "model.to(subject.device)", "access", on_ranks=False),
 ]
+_WRITE_WEIGHTS = {"init", "write_data", "write_setitem", "keep_best", "load_changed"}
 _MENUS = {
     on_ranks: Menu((s.name, s, s.weight) for s in _STEPS if s.on_ranks or not on_ranks)
     for on_ranks in (False, True)
@@ -248,8 +249,9 @@ class Schedules(Machine):
         return case
 
     def _uses_masters(self, text: str) -> bool:
-        """What stands for them in the plain run has no parameter groups."""
-        return bool(self.has_masters) and "param_groups" not in text and "=False)" not in text
+        """The plain run's masters have no parameter groups, and follow no write to a weight."""
+        is_defined = "param_groups" not in text and "=False)" not in text
+        return bool(self.has_masters) and is_defined and _WRITE_WEIGHTS.isdisjoint(self.ops)
 
     def _cause(self, text: str) -> str:
         """All that is out of the ordinary. In a shrunk case, the fault needs all of it."""

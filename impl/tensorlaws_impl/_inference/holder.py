@@ -17,13 +17,16 @@ class _PlainView:
     torch.compile does not look inside a descriptor, as it would inside a property, so it takes the
     result as an input of the graph. That keeps subclasses out of the compiled code, where the first
     call rejects them in torch 2.13.
+
+    It is of class Parameter, since other inputs get a guard that no two have the same address. Each
+    of these views is freed before the next is made, so they would.
     """
 
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if tensor is None:
             return self
         with no_subclass_torch_function():
-            return tensor.as_subclass(Tensor)
+            return tensor.as_subclass(torch.nn.Parameter)
 
 
 class AuxHolder(Tensor):

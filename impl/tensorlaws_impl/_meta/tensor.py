@@ -26,6 +26,7 @@ from tensorlaws_impl._private.tensors import (
     never_compiled,
     no_dispatch,
     no_torch_function,
+    set_bits,
 )
 from tensorlaws_impl._saved import FORMAT, check_format
 
@@ -91,7 +92,9 @@ class MetaTensor(MetaTensorBase):
                 storage = state["storage"].untyped_storage()
             else:  # as 0.1.0 saved it
                 storage = torch.UntypedStorage(state["storage_bytes"], device=META)
-            self.data = make_subclass(type(self), Layout(*state["layout"]).on(storage))
+            layout = Layout(*state["layout"])
+            set_bits(self, layout.conj, layout.neg)  # `data` takes only a tensor with the same
+            self.data = make_subclass(type(self), layout.on(storage))
             self.requires_grad = state["requires_grad"]
         vars(self).update(state["attributes"])
         self.fake_device = resolve(mapped_location(state["device"]))

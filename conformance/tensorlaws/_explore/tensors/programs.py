@@ -368,6 +368,8 @@ class Programs(Machine):
         x = self.tensors[used[0]]
         if op.sort is (Sort.RESHAPE if self.trains else Sort.GRADIENT):
             raise Invalid
+        if "subject.device" in code and self.trial.adapter.lift and not self.limits.has_data:
+            raise Invalid  # its tensors name another device than the lane's
         if not self.limits.has_strides and (op.name in _NEED_STRIDES or "memory_format" in code):
             is_fresh = used[0] in self.inputs and x.is_contiguous() and op.name != "as_strided"
             if not is_fresh or "channels_last" in code:

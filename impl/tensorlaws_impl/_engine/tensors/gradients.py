@@ -91,10 +91,15 @@ def keep_gradient(param: Any) -> None:
 def _take_gradient(residency: Residency, chunk: Chunk | None, param: Any) -> None:
     if type(param.grad) is ChunkTensor:
         param.grad = _stored(residency, chunk, param, param.grad.clone())
-    elif version_of(param.grad) and _is_the_callers(param, chunk):  # a new one is at version 0
+    elif _was_written(param.grad) and _is_the_callers(param, chunk):
         keep_gradient_later(param)
     else:
         param.grad = _stored(residency, chunk, param, param.grad)
+
+
+def _was_written(grad: Tensor) -> bool:
+    """One that this backward pass has made was not. An inference tensor does not tell."""
+    return grad.is_inference() or version_of(grad) > 0
 
 
 def _send_off_if_complete(residency: Residency, chunk: Chunk, gradients: Chunk) -> None:
