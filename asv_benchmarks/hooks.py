@@ -50,6 +50,8 @@ class _Stack(Workload):
         engine, backward = _engine(subject), mode == "backward"
         if backward and "training" in engine.waives:
             raise NotImplementedError(engine.waives["training"])
+        if subject == "ramtorch" and self.device.type == "sim":
+            raise NotImplementedError("RamTorch knows only cpu and cuda")
         return engines.stack(engine, self.device, subject == "evicting", backward).step
 
 

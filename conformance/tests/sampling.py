@@ -19,7 +19,7 @@ SOME_OPS = (
         "max",
         "mul",
     ),
-    *("softmax", "sum", "t", "to", "view", "where"),
+    *("softmax", "sum", "t", "to", "unwrap", "view", "where"),
 )
 _LONG_FAMILIES = ("autograd", "compile", "dispatch", "layout", "programs", "transforms")
 _SHORT_LAWS = ("autograd.bookkeeping", "dispatch.random", "dispatch.round_trip")

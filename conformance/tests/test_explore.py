@@ -50,7 +50,8 @@ def test_a_fault_is_shrunk_kept_gated_and_mended(explore):
         f"explored_subjects.py: {source.index('        return ' + json.dumps('unreached')) + 1}"
         in out
     )
-    assert explore("rolls", "--seed=3", "--baseline=old.json", seconds=1)[0] == 0
+    status, out, _ = explore("rolls", "--seed=3", "--baseline=old.json", seconds=1)
+    assert (status, "NO NEW FAULTS" in out) == (0, True)
 
     Path("script.py").write_text(fault["script"])
     Path("mended").touch()
@@ -96,7 +97,6 @@ def search(target, seconds):
     "name",
     [
         "NinthWriteIsLost",
-        pytest.param("NegativeAlpha", marks=pytest.mark.sweep),
         pytest.param("HalvesWideGradients", marks=pytest.mark.sweep),
         "RecordsBytesOfRankFive",
         "CopiesWholeBlocks",

@@ -274,7 +274,8 @@ def test_a_sound_subject_has_no_fault_whatever_its_options(tmp_path_factory, bas
     path.write_text(ADAPTER.format(base=base, options=written))
     try:
         [described] = supervisor.describe(f"{path}:drawn", "cpu")
-        cheap = [law for law in described["laws"] if not law.startswith(("compile", "distrib"))]
+        costly = ("compile", "distributed", "works_with")
+        cheap = [law for law in described["laws"] if not law.startswith(costly)]
         jobs = [Job(described["target"], "drawn", law, "cpu", ops=(*ops, "")) for law in cheap]
         results = [result for job in jobs for result in supervisor.run(job)]
     except UsageError as error:

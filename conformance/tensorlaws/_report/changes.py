@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tensorlaws._core.result import Result
 from tensorlaws._report.baseline import Baseline, standing
+from tensorlaws._report.causes import only
 from tensorlaws._report.faults import Faults
 from tensorlaws._report.model import Report, counted, first_few, name_jobs
 from tensorlaws._report.moves import IMPROVED, Move, how_a_fault_went, moves
@@ -87,8 +88,11 @@ def _by_cause_alone(report: Report, baseline: Baseline) -> Differences:
     found = Differences()
     for result in (result for result in report.results if result.fails):
         old = baseline.causes_of(result.subject) | baseline.searched_causes_of(result.subject)
-        is_old = old.issuperset(result.causes or [result.cause])
-        (found.excused if is_old else found.new).append(result)
+        causes = {*result.causes} or {str(result.cause)}  # one op may have old ones and new ones
+        if causes - old:
+            found.new.append(only(result, causes - old))
+        if causes & old:
+            found.excused.append(only(result, causes & old))
     return found
 
 

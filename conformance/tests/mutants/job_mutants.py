@@ -27,7 +27,8 @@ class WithKernel(Int8):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunctionSubclass():
-            if function is F.linear and isinstance(args[1], cls) and args[1].shape[-1] % 32 == 0:
+            is_weight = function is F.linear and len(args) > 1 and isinstance(args[1], cls)
+            if is_weight and args[1].shape[-1] % 32 == 0:
                 return args[1].kernel(args[0])
             return function(*args, **(kwargs or {}))
 

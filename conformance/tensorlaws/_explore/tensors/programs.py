@@ -448,17 +448,21 @@ class Programs(Machine):
         )
         only_views = all(step.op.sort is Sort.VIEW for step in steps)
         strides = self.looks_at_strides and only_views and self.limits.has_strides
+        strides = strides and "aliasing" not in self.waives
         case = Case(
             self.inputs,
             tuple(self.wrapped),
             steps[-1].op.name,
             program,
             {} if self.variant is None else {"variant": self.variant},
-            Rules(strides=strides and "aliasing" not in self.waives, flags=self.compares_flags),
+            Rules(strides=strides, flags=self.compares_flags),
             tuple(self.raw),
             ops=(*self.ops, *(op.removesuffix("_") for op in self.ops)),
             cause=steps[-1].op.name,
-            simpler=lambda: [wrapping_of({"x": self.inputs[n]}, ("x",)) for n in self.wrapped],
+            simpler=lambda: [
+                wrapping_of({"x": self.inputs[n]}, ("x",), Rules(strides=strides))
+                for n in self.wrapped
+            ],
         )
         if len(self.modes) == 1 and (mode := _MUST_RUN.get(*self.modes)) and not self.trains:
             eager = replace(program, steps=tuple(step.eager for step in steps))

@@ -139,6 +139,8 @@ class HookParam(ChunkTensor, nn.Parameter):
         return self
 
     def detach(self) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():  # which takes this for a plain parameter
+            return torch.detach(self)
         # nn.Parameter(p) insists that this is of p's class. For anyone else it is no parameter.
         return self.__copy__() if private.called_by_parameter() else super().detach()
 

@@ -27,7 +27,13 @@ from tensorlaws._core.trial import Trial
 from tensorlaws._kinds.tensor.jobs.obstacles import Obstacle, obstacle_from
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._private.jobs import NO_TORCH_FUNCTION
-from tensorlaws._private.tensor import has_torch_dispatch, make_wrapper, tree_leaves, tree_map_only
+from tensorlaws._private.tensor import (
+    correct_aliasing,
+    has_torch_dispatch,
+    make_wrapper,
+    tree_leaves,
+    tree_map_only,
+)
 
 # Beside views, the ops that only move or make room for values. Any class stays itself in them.
 _STRUCTURAL = {
@@ -244,8 +250,11 @@ class Interceptor(contextlib.ExitStack):
             return self._wrapped(tensor) if stays_wrapped else tensor
 
         with self._paused():
-            args, kwargs = tree_map_only(Tensor, plain, (args, kwargs))
-            return tree_map_only(Tensor, as_result, op(*args, **kwargs))
+            plain_args, plain_kwargs = tree_map_only(Tensor, plain, (args, kwargs))
+            result = tree_map_only(Tensor, as_result, op(*plain_args, **plain_kwargs))
+            is_view = getattr(op, "is_view", False) and type(result) is type(args[0])
+            # A view has its base's storage, by whose size a checkpoint decides to clone it.
+            return correct_aliasing(op, args, kwargs, result) if is_view else result
 
     def _wrapped(self, tensor: Tensor) -> Tensor:
         with contextlib.suppress(Exception):  # wrap cannot make it, so it gets a stand-in
