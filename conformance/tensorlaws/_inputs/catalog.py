@@ -232,7 +232,8 @@ RESHAPES = [
     "t: x.t_()",
     "transpose: x.transpose_(dim0=0, dim1={last})",
     "unsqueeze: x.unsqueeze_(dim=0)",
-    "squeeze: x.unsqueeze_(1).squeeze_(1).unsqueeze_(0)",
+    # No chain of calls: with the waiver "class", each may return another tensor than x.
+    "squeeze: (x.unsqueeze_(1), x.unsqueeze_(0), x)[-1].squeeze_(2)",
     "resize: x.resize_(size=({half}, 1))",
     "as_strided: x.as_strided_(size=({half},), stride=(2,))",
     "set: x.set_(source=y[1:])",
