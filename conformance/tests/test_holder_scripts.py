@@ -71,12 +71,16 @@ def library(tmp_path, monkeypatch):
 
 
 def exit_status(script):
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)  # a new process's. Inductor raises it, in whichever test runs first
     try:
         runpy.run_path(str(script))
     except SystemExit as ending:
         return ending.code or 0
     except Exception:
         return 1
+    finally:
+        sys.setrecursionlimit(limit)
     return 0
 
 

@@ -257,7 +257,7 @@ OPTIONS = {
     "variants": st.just("[base.wrap]"),
     "waives": st.dictionaries(st.sampled_from(TensorSubject._promises), st.just("by design")),
     "keeps": st.lists(st.sampled_from(["add", "chunk", "clone", "erf"]), unique=True),
-    "calls": st.lists(st.sampled_from(["torch.hypot(x, y)", "x.erf_()"]), unique=True),
+    "calls": st.lists(st.sampled_from(["torch.fmax(x, y)", "x.sgn_()"]), unique=True),
     "tolerance": st.just({"*": 0.1}),
 }
 
