@@ -1,7 +1,9 @@
 """What counts as a refusal, a crash or torch's fault, and what one case may cost the others."""
 
+import itertools
 import math
 import os
+import random
 
 import hypothesis
 import pytest
@@ -250,8 +252,9 @@ from tensorlaws._kinds.tensor.controls import empty_subclass, sound_wrapper
 base = {base}
 subject = TensorSubject(name="drawn", wrap=base.wrap, unwrap=base.unwrap, {options})
 """
+DRAWN_OPS = ["add", "chunk", "linear", "copy", "unbind", "to"]
+SHAPES = st.lists(st.lists(st.sampled_from([1, 2, 3, 7]), max_size=5), min_size=1, max_size=2)
 OPTIONS = {
-    "shapes": st.lists(st.lists(st.sampled_from([1, 2, 3, 7]), max_size=5), min_size=1, max_size=2),
     "accepts": st.sampled_from(["lambda t: t.dtype == torch.int8", "lambda t: t.numel() < 400"]),
     "lift": st.just("base.wrap"),
     "variants": st.just("[base.wrap]"),
@@ -262,14 +265,23 @@ OPTIONS = {
 }
 
 
-@hypothesis.settings(max_examples=6, derandomize=True, deadline=None, phases=["generate"])
-@hypothesis.given(
-    base=st.sampled_from(["empty_subclass", "sound_wrapper"]),
-    options=st.fixed_dictionaries({"shapes": OPTIONS.pop("shapes")}, optional=OPTIONS),
-    ops=st.lists(st.sampled_from(["add", "chunk", "linear", "copy", "unbind", "to"]), min_size=2),
-)
-def test_a_sound_subject_has_no_fault_whatever_its_options(tmp_path_factory, base, options, ops):
-    path = tmp_path_factory.mktemp("drawn") / "adapter.py"
+def test_a_sound_subject_has_no_fault_whatever_its_options(tmp_path_factory):
+    """From seeded bytes, since `derandomize` draws other options whenever some source changes."""
+
+    @hypothesis.settings(deadline=None, database=None)
+    @hypothesis.given(
+        base=st.sampled_from(["empty_subclass", "sound_wrapper"]),
+        options=st.fixed_dictionaries({"shapes": SHAPES}, optional=OPTIONS),
+        ops=st.lists(st.sampled_from(DRAWN_OPS), min_size=2),
+    )
+    def test(base, options, ops):
+        has_no_fault(tmp_path_factory.mktemp("drawn") / "adapter.py", base, options, ops)
+
+    runs = (test.hypothesis.fuzz_one_input(random.Random(n).randbytes(4096)) for n in range(100))
+    assert len(list(itertools.islice(filter(None, runs), 6))) == 6
+
+
+def has_no_fault(path, base, options, ops):
     written = ", ".join(f"{name}={value}" for name, value in options.items())
     path.write_text(ADAPTER.format(base=base, options=written))
     try:
