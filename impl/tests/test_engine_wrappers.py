@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from engine_models import DeviceMemory, assert_same, gradients
 from torch import nn
 
+from tensorlaws._kinds.tensor.controls import Wrapper
 from tensorlaws_impl import InferenceParameter, offload
 
 pytestmark = pytest.mark.lanes("cpu", "sim", "cuda")
@@ -192,3 +193,10 @@ def test_a_wrapper_that_is_trained(device, on_host):
             sum(p.square().sum() for p in each).backward()
             optimizer.step()
     assert_same(*([(p.a.clone(), p.b.clone()) for p in each] for each in (model, plain)))
+
+
+def test_a_wrapper_outside_the_engine_still_takes_data_from_the_device(device):
+    offload(nn.Linear(2, 2), device, 1024)
+    on_host, on_device = (Wrapper(torch.ones(2, device=each)) for each in ("cpu", device))
+    on_host.data = on_device
+    assert on_host.held.device == on_device.held.device

@@ -81,11 +81,15 @@ def check_data_assignments(check: Callable[[Tensor, Tensor], bool]) -> Any:
     So does `Module.to`, which replaces the parameter if not. True from `check` says that they do.
     """
 
-    def kernel(target: Tensor, source: Tensor) -> bool:
-        return check(target, source) or decompose(_can_share_data, (target, source), {})
+    def kernel(keys: Any, target: Tensor, source: Tensor) -> bool:
+        if check(target, source):
+            return True
+        if keys.has(_Key.AutogradPrivateUse1):  # a backend from outside torch has its own answer
+            return _can_share_data.redispatch(_KeySet(_Key.AutogradPrivateUse1), target, source)
+        return decompose(_can_share_data, (target, source), {})
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(_can_share_data, never_compile(kernel), "PythonTLSSnapshot")
+    library.impl(_can_share_data, never_compile(kernel), "PythonTLSSnapshot", with_keyset=True)
     return library
 
 
