@@ -11,6 +11,7 @@ import itertools
 import os
 import stat
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -170,7 +171,7 @@ class StoredTensor:
                 offset = layout.offset + start * layout.stride[dim]
                 self._copy(layout._replace(shape=tuple(part.shape), offset=offset), part)
         else:
-            block = torch.empty(last - first, dtype=torch.uint8, device=HOST)
+            block = _block_of_thread()[: last - first]
             self._read(first, block)
             values = layout._replace(offset=0).over(block.untyped_storage())
             if not (lies_alike or target.is_cpu):  # CUDA would convert in a temporary on the GPU
@@ -182,6 +183,18 @@ class StoredTensor:
         for run in self.runs_between(first, first + len(memory)):
             run.file.read_into(memory[: run.nbytes], run.offset)
             memory = memory[run.nbytes :]
+
+
+_thread = threading.local()
+
+
+def _block_of_thread() -> Tensor:
+    """One for all copies, since a new one for each leaves holes in the heap."""
+    if not hasattr(_thread, "block"):
+        with torch.inference_mode(False):
+            _thread.block = torch.empty(_BLOCK, dtype=torch.uint8, device=HOST)
+    block: Tensor = _thread.block
+    return block
 
 
 def _memory_of(dense: Tensor) -> memoryview:
