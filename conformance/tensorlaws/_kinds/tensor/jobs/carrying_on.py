@@ -26,8 +26,8 @@ from tensorlaws._core.runner import mismatches
 from tensorlaws._core.trial import Trial
 from tensorlaws._kinds.tensor.jobs.obstacles import Obstacle, obstacle_from
 from tensorlaws._kinds.tensor.side import TensorSide
-from tensorlaws._private.jobs import NO_TORCH_FUNCTION
 from tensorlaws._private.tensor import (
+    NO_TORCH_FUNCTION,
     correct_aliasing,
     has_torch_dispatch,
     make_wrapper,

@@ -12,8 +12,12 @@ import torch
 from torch import Tensor
 
 from tensorlaws._core.findings import Refused
-from tensorlaws._private.jobs import DisableTorchFunctionSubclass
-from tensorlaws._private.tensor import TorchDispatchMode, tree_leaves, tree_map_only
+from tensorlaws._private.tensor import (
+    TorchDispatchMode,
+    subclass_overrides_off,
+    tree_leaves,
+    tree_map_only,
+)
 
 _WAITS_FOR_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -35,7 +39,7 @@ class Recording(TorchDispatchMode):
         if result is not NotImplemented:
             return result
         result = op(*args, **(kwargs or {}))
-        with DisableTorchFunctionSubclass():
+        with subclass_overrides_off():
             if self.reads_on_host(op, args, result):
                 self.host_reads.append(str(op))
             if not (op.is_view or torch.Tag.inplace_view in op.tags):
@@ -67,7 +71,7 @@ class Recording(TorchDispatchMode):
         return mock.patch.object(Tensor, method, noted)
 
     def replay(self) -> None:
-        with DisableTorchFunctionSubclass():
+        with subclass_overrides_off():
             for op, args, kwargs, result in self.steps:
                 again = op(*args, **kwargs)
                 for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
