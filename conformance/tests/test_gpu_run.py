@@ -179,4 +179,4 @@ def test_missing_packages_are_named(tmp_path):
     command = [sys.executable, "-I", "-S", ROOT / "scripts" / "gpu_run.py"]  # no site-packages
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2
-    assert re.search(r"lacks .*expecttest, .*pytest, .*torch", done.stderr)
+    assert re.search(r"lacks coverage, expecttest, .*pytest, .*torch", done.stderr)
