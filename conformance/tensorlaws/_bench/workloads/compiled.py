@@ -19,7 +19,7 @@ def compiling(subject: OffloadSubject) -> OffloadSubject:
     def manage(module: nn.Module, device: torch.device, budget: int) -> Any:
         demand_that_compiler_is_on()
         model = subject.manage(module, device, budget)
-        backend = "aot_eager" if device.type == "sim" else "inductor"  # which has no code for sim
+        backend = "aot_eager" if device.type == "sim" else "inductor"  # Inductor does not know sim
         return torch.compile(model, backend=backend, fullgraph=True)
 
     return dataclasses.replace(subject, manage=manage)

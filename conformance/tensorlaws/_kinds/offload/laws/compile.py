@@ -53,7 +53,7 @@ def compiles_whole(trial: EngineTrial) -> Iterator[Case]:
 
 
 def _backends(trial: EngineTrial) -> list[str]:
-    has_inductor = not trial.is_quick and trial.lane.name != "sim"  # it has no code for sim
+    has_inductor = not trial.is_quick and trial.lane.name != "sim"  # Inductor does not know sim
     return ["aot_eager", "inductor"] if has_inductor else ["aot_eager"]
 
 

@@ -23,7 +23,7 @@ def held_memory(trial: EngineTrial) -> Iterator[Case]:
 def kept_by_an_op(subject: Engine) -> Steps:
     model, kept = subject.manage(Net(linear())), list[Tensor]()
     # Like a pending collective or a packed layer, this op holds its operand after it returns.
-    name = f"keep_{sum(1 for _ in torch.ops.holding)}"
+    name = f"keep_{sum(1 for _ in torch.ops.holding)}"  # an op cannot be defined twice
     torch.library.define(f"holding::{name}", "(Tensor x) -> ()")
     torch.library.impl(f"holding::{name}", "CompositeExplicitAutograd", kept.append)
     with subject.may_refuse(Exception):
