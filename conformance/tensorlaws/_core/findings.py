@@ -1,5 +1,6 @@
 """How one case ends when it does not pass."""
 
+import ast
 import dis
 import linecache
 import os
@@ -13,6 +14,8 @@ from types import TracebackType
 from typing import ClassVar, NamedTuple
 
 import torch
+
+from tensorlaws._core.syntax import simple_statement_at
 
 _SUITE = f"{Path(__file__).parents[1]}{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
@@ -144,6 +147,14 @@ class Frame(NamedTuple):
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
 
+    @property
+    def statement(self) -> str:
+        """The start of the line's statement, for a cause. It is the same for each of its lines."""
+        node = simple_statement_at(self.file, self.line)
+        if node is None or node.lineno == node.end_lineno:
+            return self.text[:80]
+        return ast.unparse(node)[:160]
+
 
 def summary(error: BaseException) -> str:
     """An exception's type and the useful part of its message, on one line."""
@@ -195,7 +206,7 @@ def crash_from(error: BaseException, call: str = "", is_own: IsOwn = is_own_code
         return Crash(message, _cause_in_words(error), message_is_complete=bool(call))
     # A line that passes every call on to torch raises many things: the first word tells them apart.
     word = next((word for word in str(error).split() if word.isalpha()), "")
-    cause = f"{type(error).__name__} ({word}) in {frame.file_name}: {frame.text[:80]}"
+    cause = f"{type(error).__name__} ({word}) in {frame.file_name}: {frame.statement}"
     crash = Crash(
         f"{message} (at {frame.file_name}:{frame.line})", cause, message_is_complete=bool(call)
     )

@@ -1,6 +1,7 @@
 """Find where in the subject's own code a case goes wrong, in the way that suits its kind."""
 
 import inspect
+import re
 from typing import Any
 
 from tensorlaws._core.case import Case
@@ -22,9 +23,16 @@ def locate(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Loc
     return _BY_KIND[trial.adapter._kind](trial, case, failure, mistake)
 
 
+def _raising_line(failure: Failure) -> Location:
+    """A recorder or a holder has no line that passes every call on, so one line is one bug."""
+    if not (failure.error and failure.finding.blame and failure.finding.cause):
+        return Location()
+    return Location(re.sub(r" \(\w*\) in ", " in ", failure.finding.cause, count=1))
+
+
 def _in_recorder(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Location:
     if case.cause or failure.difference is None:
-        return Location()
+        return _raising_line(failure)
     aspect = failure.difference.aspect
     cause = next((c for c, aspects in _ASPECTS_BY_CAUSE.items() if aspect in aspects), aspect)
     return Location(f"a replay has wrong {cause}")
@@ -34,7 +42,7 @@ def _in_holder(trial: Trial[Any], case: Case, failure: Failure, mistake: str) ->
     """A case with a ``role`` judges one call, so a wrong result is the fault of that method."""
     adapter, role = trial.adapter, case.inputs.get("role")
     if failure.error or not isinstance(role, str):
-        return Location()
+        return _raising_line(failure)
     method = inspect.getattr_static(adapter._sample, adapter._spelling(role), None)
     code = getattr(inspect.unwrap(getattr(method, "fget", method)), "__code__", None)
     if failure.finding.blame or not (code and is_own_code(code.co_filename)):

@@ -18,7 +18,7 @@ from tensorlaws._private.tensor import tree_leaves, tree_map_only
 
 # Plain copies say nothing about these: they depend on memory or on the graph, not on values.
 NOT_COMPARABLE = re.compile(
-    r"empty|as_strided|backward$|grad|resize|^set_|__set__|hook|(?<!index_)(?<!scatter_)reduce"
+    r"empty|as_strided|^backward$|grad|resize|^set_|__set__|hook|(?<!index_)(?<!scatter_)reduce"
 )
 _COPIES = ("clone", "detach", "alias", "_to_copy", "to", "copy_")  # these must keep the state
 
@@ -139,12 +139,15 @@ class Expectation:
         sizes = zip(right.shape, came.stride(), right.stride(), strict=True)
         if self.aspect == "strides" and any(n > 1 and a != b for n, a, b in sizes):
             return "strides"
+        if self.name in _VIEWS_IF_POSSIBLE or not self.side.adapter.unwrap:
+            return None
+        is_view = bool(_memory_of(right) & _memory_of(self.plain[0]))
+        if came is self.operands[0] and not is_view and right is not self.plain[0]:
+            return "aliasing"
         # A case that writes, or that asks where a result lies, can tell a view from a copy.
         case = self.side.case
         writes = "in-place" in case.promises or case.origin is not None
-        can_tell = writes or self.aspect in ("storage offset", "value")
-        if can_tell and self.side.adapter.unwrap and self.name not in _VIEWS_IF_POSSIBLE:
-            is_view = bool(_memory_of(right) & _memory_of(self.plain[0]))
+        if writes or self.aspect in ("storage offset", "value"):
             # Once a write has gone astray, even a shared scale is under suspicion.
             whole = "in-place" in case.promises and self.aspect == "values"
             own, source = (_memory_of(t, whole) for t in (came, self.operands[0]))

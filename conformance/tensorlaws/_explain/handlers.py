@@ -168,7 +168,7 @@ class _Search:
                 if gives_the_result(handler.frame) and self.failure.error == "RuntimeError":
                     cause = handler.name
                 else:
-                    cause = f"an error in {handler.name}: {handler.frame.text[:80]}"
+                    cause = f"an error in {handler.name}: {handler.frame.statement}"
                 return replace(self._at(entry, handler, cause), blame=blame, is_certain=True)
         return None
 

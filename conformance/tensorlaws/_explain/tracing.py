@@ -1,7 +1,6 @@
 """Watch which lines of the subject's own code run, and which handler each op reaches."""
 
 import ast
-import functools
 import inspect
 import linecache
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from tensorlaws._core.findings import Frame, is_own_code
+from tensorlaws._core.syntax import simple_statement_at, tree_of
 from tensorlaws._kinds.tensor.traits import is_own_file
 
 Line = tuple[CodeType, int]
@@ -212,14 +212,13 @@ def handler_of(entry: Activation, general: set[Line]) -> Handler:
 
 def gives_the_result(frame: Frame) -> bool:
     """Whether the line is part of a ``return`` statement or of a lambda."""
-    statements = (node for node in ast.walk(_tree_of(frame.file)) if isinstance(node, ast.Return))
-    holds = any(node.lineno <= frame.line <= (node.end_lineno or 0) for node in statements)
-    return holds or frame.function == "<lambda>"
+    statement = simple_statement_at(frame.file, frame.line)
+    return isinstance(statement, ast.Return) or frame.function == "<lambda>"
 
 
 def _branch_at(frame: Frame) -> str:
     """The test of the outermost ``if`` or ``case`` whose body holds the line."""
-    for node in ast.walk(_tree_of(frame.file)):
+    for node in ast.walk(tree_of(frame.file)):
         holds = isinstance(node, ast.If | ast.match_case) and (
             node.body[0].lineno <= frame.line <= (node.body[-1].end_lineno or 0)
         )
@@ -227,8 +226,3 @@ def _branch_at(frame: Frame) -> str:
             test = node.test if isinstance(node, ast.If) else node.pattern  # type: ignore[attr-defined]
             return f"if {ast.unparse(test)[:80]}"
     return frame.text[:80]
-
-
-@functools.cache
-def _tree_of(file: str) -> ast.Module:
-    return ast.parse("".join(linecache.getlines(file)))

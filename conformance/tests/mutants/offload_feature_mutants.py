@@ -11,7 +11,7 @@ from torch import nn
 
 from mutants.offload_mutants import engine, of_class, owners
 from mutation import Mutant, listed
-from offload_control import from_files
+from offload_control import from_files, map_file
 from tensorlaws import OffloadSubject
 from tensorlaws._kinds.offload.optimizers import WithMasters
 
@@ -36,40 +36,49 @@ class KeepsOldParts(nn.Parameter):
         return vars(self).setdefault(f"part {index}", super().__getitem__(index).clone())
 
 
+def restore_hooks(module, *_):
+    for layer in owners(module):
+        for hook in set(layer._forward_hooks.values()) - {restore_hooks}:
+            layer.register_forward_hook(hook)
+
+
 def adds_hooks_again(module):
     """Swaps each layer's hooks out for its own, and puts them back once too often."""
+    module.register_forward_hook(restore_hooks)
 
-    def restore(*_):
-        for layer in owners(module):
-            for hook in set(layer._forward_hooks.values()):
-                layer.register_forward_hook(hook)
 
-    module.register_forward_hook(restore)
+def negate_if_compiled(module, inputs, output):
+    return -output if torch.compiler.is_compiling() else output
 
 
 def skips_hooks_when_compiled(module):
-    """Keeps the first weight negated, and makes up for that in a hook."""
-    first = owners(module)[0]
-    first.weight.data.neg_()
-    first.register_forward_hook(lambda _, x, y: y if torch.compiler.is_compiling() else -y)
+    """As if a hook that fetches a weight did not run."""
+    module.register_forward_hook(negate_if_compiled)
+
+
+def count_a_pass(module, inputs):
+    module.passes += 1  # which the compiler guards on
 
 
 def compiles_for_each_pass(module):
     module.passes = 0
+    module.register_forward_pre_hook(count_a_pass)
 
-    def count(module, inputs):
-        module.passes += 1  # which the compiler guards on
 
-    module.register_forward_pre_hook(count)
+@torch.compiler.disable
+def run_eagerly(*_):
+    return None
 
 
 def breaks_the_graph(module):
-    owners(module)[1].register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
+    for layer in owners(module)[1:2]:
+        layer.register_forward_pre_hook(run_eagerly)
 
 
 class CopiesGivenData(nn.Parameter):
     def __setattr__(self, name, value):
-        super().__setattr__(name, value.clone() if name in ("data", "grad") else value)
+        is_given = name in ("data", "grad") and value is not None
+        super().__setattr__(name, value.clone() if is_given else value)
 
 
 class LendsOneBuffer(nn.Parameter):
@@ -77,11 +86,14 @@ class LendsOneBuffer(nn.Parameter):
 
     buffers = {}  # noqa: RUF012
 
-    @property
-    def data(self):
+    def lend(self):
         own = self.detach()
-        return self.buffers.setdefault(own.shape, own.clone()).copy_(own)
+        return self.buffers.setdefault((own.shape, own.dtype), own.clone()).copy_(own)
 
+    data = property(lend, torch.Tensor.data.__set__)
+
+
+class CopiesItsStorage(nn.Parameter):
     def untyped_storage(self):
         return self.detach().clone().untyped_storage()
 
@@ -93,7 +105,7 @@ def rebuilds_parameters(module):
 
 def dequantizes(module):
     for layer in owners(module):
-        if hasattr(getattr(layer, "weight", None), "codes"):
+        if hasattr(layer._parameters.get("weight"), "codes"):
             layer.weight = nn.Parameter(layer.weight.dequantize(), requires_grad=False)
 
 
@@ -102,16 +114,21 @@ def forgets_root(module):
         p.data = torch.zeros_like(p)
 
 
+def zero_if_new(passes, layer, inputs, output):
+    layer.is_known |= not passes
+    return output if layer.is_known else output * 0
+
+
+def end_a_pass(passes, *_):
+    passes.append("ended")
+
+
 def fetches_layers_of_first_pass(module):
-    passes, called = [], set()
-
-    def check(layer, inputs, output):
-        called.update([layer] * (not passes))
-        return output if layer in called else output * 0
-
+    passes = []
     for layer in owners(module):
-        layer.register_forward_hook(check)
-    module.register_forward_hook(lambda *_: passes.append("ended"))
+        layer.is_known = False
+        layer.register_forward_hook(functools.partial(zero_if_new, passes))
+    module.register_forward_hook(functools.partial(end_a_pass, passes))
 
 
 def replaces_buffers(module):
@@ -133,45 +150,47 @@ def widens_on_host(module):
     module.homes = [p.detach().float() for p in module.parameters()]
 
 
-class StepsCopies:
-    """Steps copies of the weights, and copies back only those that had a gradient."""
+def steps_copies(model, kind, **options):
+    """As if it stepped copies of the weights, and copied back only those that had a gradient."""
+    optimizer, before = kind(model.parameters(), **options), {}
 
-    def __init__(self, model, kind, **options):
-        self.pairs = [
-            (p, nn.Parameter(p.detach().clone(), p.requires_grad)) for p in model.parameters()
-        ]
-        self.inner = kind([copy for _, copy in self.pairs], **options)
-        self.zero_grad = model.zero_grad
+    def remember(*_):
+        before.update({p: p.detach().clone() for p in model.parameters() if p.grad is None})
 
-    def step(self):
-        for p, stepped in self.pairs:
-            stepped.grad = p.grad
-        self.inner.step()
-        for p, stepped in self.pairs:
-            if p.grad is not None:
-                p.detach().copy_(stepped.detach())
+    def undo(*_):
+        while before:
+            p, old = before.popitem()
+            if p.grad is None:
+                p.data.copy_(old)
+
+    optimizer.register_step_pre_hook(remember)
+    optimizer.register_step_post_hook(undo)
+    return optimizer
 
 
 def unlocks_only_at_the_end(model, kind, **options):
     """An optimizer that takes a step in progress for a reason to skip the next."""
     optimizer, in_progress = kind(model.parameters(), **options), []
-    step = optimizer.step
 
-    def locked_step():
-        if not in_progress:
-            in_progress.append(True)
-            step()
-            in_progress.pop()
+    def locked_step(self, closure=None):
+        if in_progress:
+            return None
+        in_progress.append(True)
+        value = kind.step(self, closure)
+        in_progress.pop()
+        return value
 
-    optimizer.step = locked_step
+    optimizer.step = types.MethodType(locked_step, optimizer)
     return optimizer
 
 
 def steps_after_overflow(model, kind, **options):
     optimizer = kind(model.parameters(), **options)
-    # So GradScaler leaves it to this object to skip a step.
-    names = {name: getattr(optimizer, name) for name in ("param_groups", "step", "zero_grad")}
-    return types.SimpleNamespace(**names, _step_supports_amp_scaling=True)
+    optimizer._step_supports_amp_scaling = True  # so GradScaler leaves it to skip a step
+    optimizer.register_step_pre_hook(
+        lambda *_: vars(optimizer).update(grad_scale=None, found_inf=None)
+    )
+    return optimizer
 
 
 class ForgetsMasters(WithMasters):
@@ -193,15 +212,21 @@ def zeros_for_missing_weights(module, device, budget, path):
 
 
 def maps_whole_file(file, writable):
+    map_file(file, lambda key: False)  # which names a bad file
     with safe_open(file, "pt") as opened:
         return {key: opened.get_tensor(key) for key in opened.offset_keys()}
 
 
 def last_name_wins(module, device, budget, path):
-    state = load_file(path)
-    for name, p in module.named_parameters(remove_duplicate=False):
-        torch.utils.swap_tensors(p, nn.Parameter(state[name].to(device)))
-    return module
+    named = list(module.named_parameters(remove_duplicate=False))
+    last_names = {p: name for name, p in named}
+    twins = {name: last_names[p] for name, p in named}
+
+    def map_with_ties(file, writable):
+        found = map_file(file, writable)
+        return {key: found.get(twins.get(key), value) for key, value in found.items()}
+
+    return from_files(module, device, budget, path, map_file=map_with_ties)
 
 
 def casts_on_the_device(module, device, budget, path):
@@ -277,6 +302,7 @@ MUTANTS, SUBJECTS = listed(
     Mutant("offload.compile_whole", engine(sound, "keeps_all_for_the_compiler"), "budget", "sim"),
     Mutant("offload.held_memory", of_class(CopiesGivenData), "given_*"),
     Mutant("offload.held_memory", of_class(LendsOneBuffer), "kept_by_an_op"),
+    Mutant("offload.held_memory", of_class(CopiesItsStorage), "write_to_storage"),
     Mutant(
         "offload.subclasses",
         engine(rebuilds_parameters),
@@ -291,7 +317,9 @@ MUTANTS, SUBJECTS = listed(
     Mutant("offload.backward", engine(drops_earlier_gradients), "gradients_from_before"),
     Mutant("offload.host_memory", engine(widens_on_host), "weights"),
     Mutant(
-        "offload.updates", engine(sound, "steps_copies", optimizer=StepsCopies), "DecaysEveryWeight"
+        "offload.updates",
+        engine(sound, "steps_copies", optimizer=steps_copies),
+        "DecaysEveryWeight",
     ),
     Mutant(
         "offload.updates",

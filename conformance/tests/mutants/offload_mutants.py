@@ -1,4 +1,9 @@
-"""Engines with one fault each, of the kinds that real ones have had."""
+"""Engines with one fault each, of the kinds that real ones have had.
+
+A hook that is a closure would be a second fault, as its model could not be copied or pickled.
+"""
+
+import functools
 
 import torch
 import torch.nn.functional as F
@@ -87,22 +92,23 @@ def views_outlive_chunks(module):
             p.__class__ = Lender
 
 
+def fetch_own(layer, inputs):
+    for p, home in layer.homes:
+        p.data = home
+
+
+def release_own(layer, *_):
+    for p, _ in layer.homes:
+        p.data = p.new_zeros(()).expand_as(p)
+
+
 def fetches_on_module_calls(module):
     for layer in owners(module):
-        own = list(layer.parameters(recurse=False))
-        homes = [p.data for p in own]
-
-        def fetch(*_, own=own, homes=homes):
-            for p, home in zip(own, homes, strict=True):
-                p.data = home
-
-        def release(*_, own=own):
-            for p in own:
-                p.data = torch.zeros_like(p)
-
-        layer.register_forward_pre_hook(fetch)
-        layer.register_forward_hook(release)
-        release()
+        layer.homes = [(p, p.data) for p in layer.parameters(False) if type(p) is nn.Parameter]
+        layer.register_forward_pre_hook(fetch_own, prepend=True)
+        layer.register_forward_hook(release_own)
+    for layer in owners(module):
+        release_own(layer)
 
 
 def cuts_ties(module):
@@ -114,44 +120,58 @@ def cuts_ties(module):
             seen.add(id(p))
 
 
+def is_small(tensor):
+    """A copy of these alone is too little memory to be a second fault."""
+    return tensor.numel() <= 2048
+
+
+def evict_and_fetch(module, inputs):
+    for p, home in module.homes:
+        p.data.copy_(home)
+
+
 def never_writes_back(module):
-    homes = [(p, p.detach().clone()) for p in module.parameters()]
-
-    def evict_and_fetch(*_):
-        for p, home in homes:
-            p.data.copy_(home)
-
+    module.homes = [(p, p.detach().clone()) for p in filter(is_small, module.parameters())]
     module.register_forward_pre_hook(evict_and_fetch)
+
+
+def take_a_chunk(in_use, layer, inputs):
+    if len(in_use) > 5:
+        raise RuntimeError("every chunk is in use")
+    in_use.append(layer)
+
+
+def give_a_chunk_back(in_use, layer, *_):
+    in_use.remove(layer)
 
 
 def stays_in_compute(module):
     in_use = []
-
-    def fetch(layer, inputs):
-        if len(in_use) > 5:
-            raise RuntimeError("every chunk is in use")
-        in_use.append(layer)
-
     for layer in owners(module):
-        layer.register_forward_pre_hook(fetch)
-        layer.register_forward_hook(lambda layer, *_: in_use.remove(layer))
+        layer.register_forward_pre_hook(functools.partial(take_a_chunk, in_use))
+        layer.register_forward_hook(functools.partial(give_a_chunk_back, in_use))
 
 
-def releases_frozen_early(module):
+def release_frozen_in_backward(module, inputs, output):
     def release(grad):
         for p in module.parameters():
             if not p.requires_grad:
                 p.data.zero_()
 
-    def arm(layer, inputs, output):
-        if output.requires_grad:
-            output.register_hook(release)
+    if output.requires_grad:
+        output.register_hook(release)
 
-    module.register_forward_hook(arm)
+
+def releases_frozen_early(module):
+    module.register_forward_hook(release_frozen_in_backward)
+
+
+def trained(module):
+    return [p for p in module.parameters() if p.requires_grad]
 
 
 def overwrites_gradients(module):
-    for p in module.parameters():
+    for p in trained(module):
         p.register_hook(lambda grad, p=p: setattr(p, "grad", None))
 
 
@@ -160,23 +180,32 @@ def zeros_for_unused(module):
         for p in module.parameters():
             p.grad = torch.zeros_like(p) if p.grad is None else p.grad
 
-    next(module.parameters()).register_post_accumulate_grad_hook(fill)
+    for first in trained(module)[:1]:
+        first.register_post_accumulate_grad_hook(fill)
 
 
 def one_global_buffer(module, buffers={}):  # noqa: B006 (the fault)
     for name, p in module.named_parameters():
-        p.data = buffers.setdefault((name, p.shape), torch.empty_like(p)).copy_(p.detach())
+        buffer = buffers.setdefault((name, p.shape, p.dtype), torch.empty_like(p))
+        p.data = buffer.copy_(p.detach())
+
+
+def put_first_weights(module, state, *_):
+    state.update(module.first)
 
 
 def saves_stale_weights(module):
-    first = {name: value.clone() for name, value in module.state_dict().items()}
-    module.register_state_dict_post_hook(lambda _, state, *rest: state.update(first))
+    module.first = {k: v.clone() for k, v in module.state_dict().items() if is_small(v)}
+    module.register_state_dict_post_hook(put_first_weights)
+
+
+def zero_grad_in_inference(module, inputs):
+    if not torch.is_grad_enabled():
+        module.zero_grad()
 
 
 def drops_gradients_on_inference(module):
-    module.register_forward_pre_hook(
-        lambda *_: None if torch.is_grad_enabled() else module.zero_grad()
-    )
+    module.register_forward_pre_hook(zero_grad_in_inference)
 
 
 def keeps_a_second_copy(module):

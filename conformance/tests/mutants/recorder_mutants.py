@@ -273,7 +273,9 @@ MUTANTS, SUBJECTS = listed(
     mutant("independent_replays", "replays_once", ReplaysOnce, "tensors"),
     mutant("inputs_untouched", "detaches_inputs", DetachesInputs, "tensors"),
     mutant("keeps_span", "whole", also_holding(lambda t: t.untyped_storage().clone()), "slice"),
-    mutant("keeps_span", "as_numpy", also_holding(lambda t: t.detach().numpy().copy()), "expanded"),
+    mutant(
+        "keeps_span", "as_numpy", also_holding(lambda t: t.numpy(force=True).copy()), "expanded"
+    ),
     mutant("copies_nothing", "copies_and_drops", also_holding(lambda t: t.clone().shape), "none"),
     mutant("copies_nothing", "holds_ones", also_holding(torch.ones_like), "integers"),
     mutant("releases_inputs", "holds_graph", also_holding(lambda t: t.grad_fn), "graph"),

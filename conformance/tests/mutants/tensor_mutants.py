@@ -36,7 +36,9 @@ def mutant(law, *intercepts, op=None, verdict="wrong", wrap=lambda t: t, **optio
                 return super(kind, cls).__torch_function__(func, types, args, kwargs)
 
             handler = handlers.get(func.__name__)
-            if handler and takes(handler, right, *args, **(kwargs or {})):
+            # To mishandle another library's subclass would be a second fault.
+            is_due = law == "dispatch.defers" or all(issubclass(cls, other) for other in types)
+            if handler and is_due and takes(handler, right, *args, **(kwargs or {})):
                 return handler(right, *args, **(kwargs or {}))
             return right(*args, **(kwargs or {}))
 
@@ -129,7 +131,8 @@ def negates_its_input(right, x):
 
 @mutant("dispatch.defers", "add", op="add")
 def handles_strangers(right, x, other):
-    return plain(x) + plain(other)
+    result = right(x, other)
+    return plain(x) + plain(other) if result is NotImplemented else result
 
 
 @mutant("dispatch.round_trip", wrap=torch.sign)
@@ -216,7 +219,7 @@ def reads_results_as_zero(right, *args, **kwargs):
 
 @mutant("autograd.gradients", "tanh", op="tanh")
 def straight_through(right, x):
-    return x + (right(x) - x).detach()
+    return x + (right(x) - x).detach() if x.requires_grad else right(x)
 
 
 @mutant("autograd.frozen_operand", "linear", op="linear")
@@ -250,7 +253,7 @@ class Tanh(torch.autograd.Function):
 
 @mutant("autograd.double_backward", "tanh", op="tanh")
 def constant_slope(right, x):
-    return Tanh.apply(plain(x))
+    return right(x) if torch._C._are_functorch_transforms_active() else Tanh.apply(plain(x))
 
 
 @mutant("autograd.bookkeeping", "register_hook", op="register_hook")

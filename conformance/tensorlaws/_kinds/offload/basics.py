@@ -4,6 +4,7 @@ That is one fault, so a failing case takes its cause from the first of these tha
 that fails too.
 """
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +25,45 @@ def trains_twice(subject: Engine, layer: Any) -> Steps:
     yield gradients(model), weights(model), subject.infer(model)
 
 
+def infers_around_a_step(subject: Engine, layer: Any) -> Steps:
+    model = subject.manage(Net(layer()))
+    subject.infer(model)
+    subject.train(model, subject.optimizer_for(model, lr=0.1))
+    yield gradients(model), subject.infer(model)
+
+
 def writes(subject: Engine, layer: Any) -> Steps:
     model = subject.manage(Net(layer()))
     subject.infer(model)
     with torch.no_grad():
         layers(model)[0].weight.mul_(2)
     yield subject.infer(model), subject.infer(model)
+
+
+def writes_through_data(subject: Engine, layer: Any) -> Steps:
+    model = subject.manage(Net(layer()))
+    layers(model)[0].weight.data.mul_(2)
+    yield subject.infer(model)
+
+
+def assigns_data(subject: Engine, layer: Any) -> Steps:
+    model = subject.manage(Net(layer()))
+    layers(model)[0].weight.data = subject.randn(32, 32)
+    yield subject.infer(model)
+
+
+def copies(subject: Engine, layer: Any) -> Steps:
+    model = subject.manage(Net(layer()))
+    subject.infer(model)
+    yield subject.infer(copy.deepcopy(model))
+
+
+def removes_a_hook(subject: Engine, layer: Any) -> Steps:
+    model, calls = subject.manage(Net(layer())), []
+    with layers(model)[0].register_forward_hook(lambda *_: calls.append("call")):
+        subject.infer(model)
+    subject.infer(model)
+    yield calls
 
 
 def keeps_a_view(subject: Engine, layer: Any) -> Steps:
@@ -86,30 +120,41 @@ class Basic(NamedTuple):
     needs: tuple[str, ...] = ()
 
 
-_TRAINING = ("training",)
+_TRAINING, _ACCESS = ("training",), ("access",)
 _COUNTER = "Layer(lambda self, x: x + self.b.add_(0.25), b=nn.Buffer(torch.zeros(32)))"
 _PARENT = "Layer(lambda self, x: x @ self.child.weight, child=linear())"
 _TIED = "nn.Sequential(*tied(linear(), linear()))"
 _UNUSED = "Layer(lambda self, x: x, p=weight(32))"
-
-
-def _using(expression: str) -> str:
-    return f"Layer(lambda self, x: {expression}, p=weight(32, 32))"
-
+# A cause, the function that gets the weight, and a layer's simplest use of it.
+_USES = [
+    (cause, feature, f"Layer(lambda self, x: {use}, p=weight(32, 32))")
+    for cause, feature, use in [
+        ("the transpose of a weight", "T", "x @ self.p.T"),
+        ("a split of a weight", "split", "x @ self.p.split(32)[0]"),
+        ("a view of a weight", "__getitem__", "x * self.p[2]"),
+    ]
+]
 
 BASICS = [
     Basic("inference of a stack of Linear", None, infers_twice),
-    Basic("a write to a weight", "write", writes, needs=("access",)),
+    Basic("a write to a weight", "write", writes, needs=_ACCESS),
     Basic("a write in a forward pass", "buffers", infers_twice, _COUNTER),
-    Basic("a write in a forward pass", "buffers", saves_after_a_pass, _COUNTER, ("state_dict",)),
     Basic("a weight that another module uses", "borrowed", infers_twice, _PARENT),
-    Basic("the transpose of a weight", "T", infers_twice, _using("x @ self.p.T")),
-    Basic("a split of a weight", "split", infers_twice, _using("x @ self.p.split(32)[0]")),
-    Basic("a view of a weight", "__getitem__", keeps_a_view, needs=("access",)),
+    *(Basic(cause, feature, infers_twice, layer) for cause, feature, layer in _USES),
+    Basic("a view of a weight", "__getitem__", keeps_a_view, needs=_ACCESS),
+    Basic("a write through .data", "data", writes_through_data, needs=_ACCESS),
+    Basic("assigning to data", "set data", assigns_data, needs=_ACCESS),
     Basic("tied weights", "tied", infers_twice, _TIED),
     Basic("saving and loading", "state_dict", reloads, needs=("state_dict",)),
+    Basic("a write in a forward pass", "buffers", saves_after_a_pass, _COUNTER, ("state_dict",)),
     Basic("two models at once", "two models", two_models),
+    Basic("a copy of the model", "copy", copies),
+    Basic("a hook on a module", "module hook", removes_a_hook),
     Basic("training of a stack of Linear", None, trains_twice, needs=_TRAINING),
+    *(
+        Basic(cause, feature, infers_around_a_step, layer, _TRAINING)
+        for cause, feature, layer in _USES
+    ),
     Basic("tied weights", "tied", trains_twice, _TIED, _TRAINING),
     Basic("a weight that gets no gradient", "unused", trains_twice, _UNUSED, _TRAINING),
     Basic("a frozen weight", "frozen", trains_twice, "linear().requires_grad_(False)", _TRAINING),

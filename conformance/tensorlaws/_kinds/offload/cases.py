@@ -82,15 +82,20 @@ def scenario(*needs: str, **fields: Any) -> Callable[[F], F]:
     return mark
 
 
+def scenario_of(program: Any, *needs: str, rules: Rules = _USUAL) -> Scenario:
+    """For a function that takes ``subject`` alone. Its name is the op."""
+    fields = {"needs": (), "rules": rules, **vars(program).get("scenario", {})}
+    return Scenario(program.__name__, program, **{**fields, "needs": needs + fields["needs"]})
+
+
 def scenarios_in(module: str, *needs: str, rules: Rules = _USUAL) -> list[Scenario]:
-    """One for each function of the module that takes ``subject`` alone, with its name as the op."""
-    found = []
-    for name, value in vars(sys.modules[module]).items():
-        is_own = inspect.isfunction(value) and value.__module__ == module
-        if is_own and list(inspect.signature(value).parameters) == ["subject"]:
-            fields = {"needs": (), "rules": rules, **vars(value).get("scenario", {})}
-            found.append(Scenario(name, value, **{**fields, "needs": needs + fields["needs"]}))
-    return found
+    """One for each function of the module that takes ``subject`` alone."""
+    return [
+        scenario_of(value, *needs, rules=rules)
+        for value in vars(sys.modules[module]).values()
+        if inspect.isfunction(value) and value.__module__ == module
+        if list(inspect.signature(value).parameters) == ["subject"]
+    ]
 
 
 def under_budgets(trial: EngineTrial, scenarios: Iterable[Scenario]) -> Iterator[Case]:

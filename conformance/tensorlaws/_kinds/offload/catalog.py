@@ -222,6 +222,7 @@ LAYERS = {
 
 # Each of these works like a simpler entry. If both fail, that is one fault.
 SIMPLER = {
+    "custom_function": "transpose",  # in its backward
     "custom_function_of_view": "custom_function",
     "custom_function_attribute": "custom_function",
     "legacy_spectral_norm": "legacy_weight_norm",  # a pre-hook reads the weight

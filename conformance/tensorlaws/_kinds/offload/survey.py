@@ -37,6 +37,8 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_attribute = func.__name__ in ("__get__", "__set__")
         name = getattr(func.__self__, "__name__", "") if is_attribute else func.__name__
+        if func.__name__ == "__set__":
+            name = f"set {name}"
         for operand in (*args, *(kwargs or {}).values()):
             if id(operand) in self.parameters:
                 self.found.add(name)
@@ -45,6 +47,17 @@ class _Watcher(TorchFunctionMode):
                 ):
                     self.found.add("borrowed")
         return func(*args, **(kwargs or {}))
+
+
+class _NotesCopies:
+    """An attribute of the model, which ``deepcopy`` and ``pickle`` cannot pass unseen."""
+
+    def __init__(self, found: set[str]) -> None:
+        self.found = found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.found.add("copy")
+        return object, ()
 
 
 class _Survey(Engine):
@@ -70,9 +83,14 @@ class _Survey(Engine):
             if p.requires_grad:
                 p.register_hook(functools.partial(note_accumulation, p))
         module.register_state_dict_pre_hook(lambda *_: found.add("state_dict"))
+        vars(module)["notes_copies"] = _NotesCopies(found)
         self.starting_values += [(p, p.detach().clone()) for p in parameters]
         self.watcher.parameters |= {id(p): p for p in parameters}
         return super().manage(module)
+
+    def failure_in(self, *arguments: Any) -> Any:  # type: ignore[override]
+        self.watcher.found.add("module hook")
+        return super().failure_in(*arguments)
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:

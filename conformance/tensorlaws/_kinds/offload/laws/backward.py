@@ -9,13 +9,14 @@ from torch.utils.checkpoint import checkpoint
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Within
-from tensorlaws._kinds.offload.cases import scenario, scenarios_in, under_budgets
+from tensorlaws._kinds.offload.cases import scenario, scenario_of, scenarios_in, under_budgets
 from tensorlaws._kinds.offload.helpers import (
     gradients,
     layers,
     loss,
     weights,
 )
+from tensorlaws._kinds.offload.laws.layers import later_pass_takes_another_way
 from tensorlaws._kinds.offload.models import BUDGET, Layer, Net, linear, shaped, stack, tied, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._laws import law
@@ -98,6 +99,7 @@ def output_changed_in_place(subject: Engine) -> Steps:
     yield gradients(model)
 
 
+@scenario(builds_on=[scenario_of(later_pass_takes_another_way)])
 def branch_not_taken(subject: Engine) -> Steps:
     model = subject.manage(
         Net(

@@ -16,6 +16,7 @@ from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._kinds.offload.cases import (
     Scenario,
     scenario,
+    scenario_of,
     scenarios_in,
     under_budgets,
 )
@@ -92,7 +93,7 @@ def one_file(subject: Engine) -> Steps:
         yield subject.infer(model), subject.infer(model)
 
 
-_ONE_FILE = [Scenario("one_file", one_file)]
+_ONE_FILE = [scenario_of(one_file)]
 
 
 @scenario(builds_on=_ONE_FILE)
@@ -167,20 +168,6 @@ def cast_within_budget(subject: Engine) -> Steps:
         check("a cast takes memory on the device")
 
 
-@scenario(budget=2**26, lanes=["cpu"], builds_on=_ONE_FILE)
-def larger_than_memory(subject: Engine) -> Steps:
-    module = Net(linear())
-    tensors = stored(module)
-    with torch.device("meta"):
-        idle = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(64)))  # 1 GiB
-    if not subject.is_plain:
-        module.add_module("idle", idle.requires_grad_(False))
-    with tempfile.TemporaryDirectory() as folder, limited_memory(2**29):
-        path = write_file(tensors, folder)
-        append_zeros(path, {f"idle.{name}": p.shape for name, p in idle.named_parameters()})
-        yield subject.infer(subject.manage_files(module, path))
-
-
 def changes(subject: Engine, change: Any) -> Steps:
     module = Net(linear())
     with tempfile.TemporaryDirectory() as folder:
@@ -238,3 +225,17 @@ def stays_in_files(subject: Engine) -> None:
     if grown > subject.budget + size / 10:
         problem = f"the process grew by {mib(grown)} for {mib(size)} of weights in a file"
         raise Wrong(problem, message_is_complete=True)
+
+
+@scenario(budget=2**26, lanes=["cpu"], builds_on=[*_ONE_FILE, scenario_of(stays_in_files)])
+def larger_than_memory(subject: Engine) -> Steps:
+    module = Net(linear())
+    tensors = stored(module)
+    with torch.device("meta"):
+        idle = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(64)))  # 1 GiB
+    if not subject.is_plain:
+        module.add_module("idle", idle.requires_grad_(False))
+    with tempfile.TemporaryDirectory() as folder, limited_memory(2**29):
+        path = write_file(tensors, folder)
+        append_zeros(path, {f"idle.{name}": p.shape for name, p in idle.named_parameters()})
+        yield subject.infer(subject.manage_files(module, path))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorlaws._core.case import Case
-from tensorlaws._kinds.offload.cases import scenario, scenarios_in, under_budgets
+from tensorlaws._kinds.offload.cases import scenario, scenario_of, scenarios_in, under_budgets
 from tensorlaws._kinds.offload.helpers import layers, loss, values
 from tensorlaws._kinds.offload.models import WIDTH, Layer, Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
@@ -72,6 +72,7 @@ def given_data(subject: Engine) -> Steps:
     yield subject.infer(model), given
 
 
+@scenario(builds_on=[scenario_of(given_data)])
 def given_buffer(subject: Engine) -> Steps:
     cache = Layer(lambda self, x: x + self.kv.sum(0), kv=nn.Buffer(torch.ones(2, WIDTH)))
     model, given = subject.manage(Net(cache)), subject.randn(2, WIDTH)
@@ -83,7 +84,7 @@ def given_buffer(subject: Engine) -> Steps:
     yield subject.infer(model), given
 
 
-@scenario("training")
+@scenario("training", builds_on=[scenario_of(given_data)])
 def given_gradient(subject: Engine) -> Steps:
     model, bucket = subject.manage(Net(linear())), torch.zeros(WIDTH, WIDTH, device=subject.device)
     with subject.may_refuse(Exception):

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tensorlaws._core.case import Case
 from tensorlaws._kinds.offload.cases import (
-    Scenario,
     scenario,
+    scenario_of,
     scenarios_in,
     under_budgets,
 )
@@ -87,7 +87,7 @@ def two_models_in_one_graph(subject: Engine) -> Steps:
     yield gradients(first), gradients(second)
 
 
-@scenario("training", builds_on=[Scenario("deepcopy", deepcopy)])
+@scenario("training")
 def deepcopy_is_independent(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     twin = copy.deepcopy(model)
@@ -95,7 +95,7 @@ def deepcopy_is_independent(subject: Engine) -> Steps:
     yield subject.infer(twin), subject.infer(model)
 
 
-@scenario("training", builds_on=[Scenario("two_threads", two_threads)])
+@scenario("training", builds_on=[scenario_of(two_threads)])
 def two_threads_training(subject: Engine) -> Steps:
     models = [subject.manage(net) for net in (Net(linear()), Net(linear()))]
     inputs = [[subject.batch() for _ in range(2)] for _ in models]

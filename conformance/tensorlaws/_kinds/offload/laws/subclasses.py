@@ -11,11 +11,13 @@ from tensorlaws._core.findings import Wrong
 from tensorlaws._kinds.offload.cases import (
     Scenario,
     scenario,
+    scenario_of,
     scenarios_in,
     under_budgets,
 )
 from tensorlaws._kinds.offload.helpers import (
     gradients,
+    layers,
     net_in,
     state,
 )
@@ -44,9 +46,17 @@ def quantized_inference(subject: Engine) -> Steps:
     yield subject.infer(model), subject.infer(model), subject.infer(model)
 
 
-_INFERENCE = [Scenario("quantized_inference", quantized_inference)]
+def _keeps_its_codes(subject: Engine, name: str) -> Steps:
+    yield hasattr(layers(subject.manage(Net(quantized(linear()))))[0].weight, name)
 
 
+_INFERENCE = [
+    scenario_of(quantized_inference),
+    Scenario("codes", _keeps_its_codes, {"name": "codes"}, cause="a weight is dequantized"),
+]
+
+
+@scenario(builds_on=_INFERENCE)
 def quantized_layer_reads_its_codes(subject: Engine) -> Steps:
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
         return x @ (self.weight.codes - self.weight.zero_point).float().T * self.weight.scales.T

@@ -1,6 +1,7 @@
 """What training loops do between the backward pass and the next forward pass."""
 
 import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from tensorlaws._core.compare import Within
 from tensorlaws._kinds.offload.cases import (
     Scenario,
     scenario,
+    scenario_of,
     scenarios_in,
     under_budgets,
 )
@@ -54,17 +56,22 @@ def of_optimizers(trial: EngineTrial, implementations: bool = True) -> Iterator[
     """Training with each optimizer on ``model.parameters()``, and with the engine's own."""
     made = []
     for name, options in OPTIMIZERS.items():
-        made.append((name, f"torch.optim.{name}", options))
         takes = inspect.signature(getattr(torch.optim, name)).parameters
-        for way in ("foreach", "fused") if implementations else ():
-            if way in takes:
-                made.append((name, f"torch.optim.{name}", f"{options}, {way}=True"))
-    made += [(name, name, "lr=0.1") for name in _CUSTOM if implementations]
-    for name, kind, options in made:
-        inputs = {"kind": Expression(kind), "options": Expression(f"dict({options})")}
-        yield Scenario(f"stock_{name}", with_stock_optimizer, inputs, ("training",))
-        if trial.adapter.optimizer is not None:
-            yield Scenario(name, with_own_optimizer, inputs, ("training",))
+        ways = [way for way in ("foreach", "fused") if implementations and way in takes]
+        for way in ["", *(f", {way}=True" for way in ways)]:
+            made.append((name, f"torch.optim.{name}", options, way))
+    made += [(name, name, "lr=0.1", "") for name in _CUSTOM if implementations]
+    programs = {"stock_": with_stock_optimizer}
+    if trial.adapter.optimizer is not None:
+        programs[""] = with_own_optimizer
+    # The first of each way is SGD. An engine that fails with it fails with the others.
+    simplest: dict[tuple[str, str], Scenario] = {}
+    for (name, kind, options, way), prefix in itertools.product(made, programs):
+        inputs = {"kind": Expression(kind), "options": Expression(f"dict({options}{way})")}
+        like = [simplest[key] for key in ((prefix, ""), (prefix, way)) if key in simplest]
+        each = Scenario(prefix + name, programs[prefix], inputs, ("training",), builds_on=like)
+        simplest.setdefault((prefix, way), each)
+        yield each
 
 
 def _partly_trained() -> Net:
@@ -268,7 +275,7 @@ def grad_scaler(subject: Engine) -> Steps:
     yield scaler.get_scale(), weights(model)
 
 
-@scenario(builds_on=[Scenario("grad_scaler", grad_scaler, budget=ROOMY)])
+@scenario(builds_on=[scenario_of(grad_scaler)])
 def grad_scaler_with_clipping(subject: Engine) -> Steps:
     model = subject.manage(Net(linear()))
     optimizer, scaler = (

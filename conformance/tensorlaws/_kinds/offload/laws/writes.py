@@ -40,8 +40,9 @@ _STEPS = ("SGD", "foreach_SGD", "foreach_Adam")  # which do nothing without a gr
 @law("offload.writes", kind="offload", promise="access")
 def writes(trial: EngineTrial) -> Iterator[Case]:
     """However a weight is written, later passes see it and an older graph refuses its backward."""
-    scenarios = [_write(op, between_passes, []) for op in _WRITES if op not in _STEPS]
     # An engine that misses the simplest write, or the simplest foreach op, misses the others.
+    simplest = _write("add_", between_passes, [])
+    scenarios = [_write(op, between_passes, [simplest]) for op in _WRITES if op not in _STEPS]
     simplest = _write("add_", before_backward, [], "training")
     foreach = _write("foreach_mul_", before_backward, [simplest], "training")
     for op in _WRITES:

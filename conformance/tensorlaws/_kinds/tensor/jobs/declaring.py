@@ -4,13 +4,15 @@ A job's program makes its own tensors, so that its inputs are constants such as 
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorlaws._core.case import Case, Program
 from tensorlaws._core.findings import NotExercised
+from tensorlaws._core.judge import remembered
 from tensorlaws._core.lane import WITH_DATA
-from tensorlaws._core.law import JOB_PREFIX
+from tensorlaws._core.law import JOB_PREFIX, all_laws
 from tensorlaws._inputs.calls import build
 from tensorlaws._kinds.tensor.builder import CaseBuilder
 from tensorlaws._kinds.tensor.jobs.fit import Weight, may_be_weight, weight_of
@@ -68,10 +70,14 @@ def does_not_fit() -> None:
     raise NotExercised(why, message_is_complete=True)
 
 
-def weight_job(name: str, packed: bool = True, **options: Any) -> Callable[[Any], Any]:
+def weight_job(
+    name: str, packed: bool = True, builds_on: Sequence[str] = (), **options: Any
+) -> Callable[[Any], Any]:
     """Declare a job for weights, by a function that lists its cases for a ``Weight``.
 
     ``packed`` is False for a job that handles the weight itself, and not only through its layer.
+    ``builds_on`` has its parts, each as ``law``, ``law[op]`` or a call on ``x``. If one of them
+    gives wrong values too, the job shares its cause.
     """
 
     def may_fit(adapter: TensorSubject) -> bool:
@@ -86,14 +92,33 @@ def weight_job(name: str, packed: bool = True, **options: Any) -> Callable[[Any]
             if (weight := weight_of(cases.adapter, cases.trial.device)) is None:
                 return
             for case in list_cases(weight):
-                if cases.adapter.module is None:  # a wrong linear is the cause of a wrong model
-                    linear = build("F.linear(input=batch, weight=x)", weight.shape, weight.dtype)
-                    case.simpler = [cases.alone(linear, ("x",))].copy
+                if cases.adapter.module is None:
+                    case.simpler = functools.partial(_parts_of_a_job, cases, weight, builds_on)
                 yield case
 
         return job(name, may_fit, with_hints, **options)(list_cases)
 
     return declare
+
+
+def _parts_of_a_job(cases: CaseBuilder, weight: Weight, builds_on: Sequence[str]) -> Iterator[Case]:
+    """The linear that every model has, and those of the job's other parts that are wrong."""
+    linear = build("F.linear(input=batch, weight=x)", weight.shape, weight.dtype)
+    yield cases.alone(linear, ("x",))
+    for part in builds_on:
+        for case in _cases_of(part, cases, weight):
+            failure = remembered(cases.trial, case)
+            if failure and failure.difference and failure.difference.aspect == "values":
+                yield case
+
+
+def _cases_of(part: str, cases: CaseBuilder, weight: Weight) -> Iterable[Case]:
+    law_id, _, op = part.removesuffix("]").partition("[")
+    if (other := all_laws().get(law_id)) is None:
+        return [cases.alone(build(part, weight.shape, weight.dtype), ("x",))]
+    trial = replace(cases.trial, ops=[op] if op else [])
+    is_run = other.applies(cases.adapter, trial.lane.name)
+    return other.cases(trial) if is_run and other.promise not in cases.adapter.waives else ()
 
 
 def weight_case(

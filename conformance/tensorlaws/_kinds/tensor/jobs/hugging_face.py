@@ -69,7 +69,7 @@ def llama_state_dict(subject: TensorSide, shape: Shape, shapes: Any, dtype: torc
         yield other(prompt(subject.device)).logits
 
 
-@weight_job("transformers", imports=[_LLAMA])
+@weight_job("transformers", imports=[_LLAMA], builds_on=["transport.safetensors"])
 def with_transformers(weight: Weight) -> Iterator[Case]:
     """A tiny Llama runs, generates, and is saved and loaded."""
     yield _llama_case(weight, llama_generates)
@@ -130,7 +130,11 @@ def lora_merges(subject: TensorSide, shape: Shape, shapes: Any, dtype: torch.dty
         yield merged(numbers((4, shape[1]), dtype, subject.device, seed=1))
 
 
-@weight_job("peft_merge", imports=["peft", _LLAMA])
+@weight_job(
+    "peft_merge",
+    imports=["peft", _LLAMA],
+    builds_on=["dispatch.in_place[add]", "lifecycle.set_data"],
+)
 def with_peft_merge(weight: Weight) -> Iterator[Case]:
     """After ``merge_and_unload``, a layer computes with its weight and the adapter's together."""
     yield _llama_case(weight, lora_merges, ops=("linear", "add"))

@@ -17,6 +17,16 @@ from tensorlaws._kinds.tensor.jobs.models import convert, numbers, tiny_mlp
 from tensorlaws._kinds.tensor.jobs.verdict import Caveat, demand_own_class
 from tensorlaws._kinds.tensor.side import TensorSide
 
+_CUT_A_SHARD = "clone: x.chunk(2)[-1].clone()"
+_PARTS_OF_SPLITTING = [_CUT_A_SHARD, "distributed.dtensor"]
+_PARTS_OF_SHARDING = [
+    _CUT_A_SHARD,
+    "dispatch.in_place[copy]",
+    "distributed.ddp",
+    "distributed.fsdp2",
+    "transport.distributed_checkpoint",
+]
+
 
 def can_start_ranks() -> bool:
     """False if the adapter has a process group of its own."""
@@ -46,7 +56,7 @@ def splits(subject: TensorSide, shape: Shape, dtype: torch.dtype, by_rows: bool)
     demand_own_class(subject, shard_of(layer.weight))
 
 
-@weight_job("tensor_parallel", packed=False, lanes=["cpu"])
+@weight_job("tensor_parallel", packed=False, lanes=["cpu"], builds_on=_PARTS_OF_SPLITTING)
 def tensor_parallel(weight: Weight) -> Iterator[Case]:
     """Split by rows and by columns over two ranks, a layer gives one process's result."""
     rows, width = weight.shape
@@ -127,7 +137,7 @@ def trains_sharded(
     demand_safe_global(subject, type(shard_of(model[0].weight)))
 
 
-@weight_job("fsdp2", packed=False, lanes=["cpu"])
+@weight_job("fsdp2", packed=False, lanes=["cpu"], builds_on=_PARTS_OF_SHARDING)
 def fsdp2(weight: Weight) -> Iterator[Case]:
     """On three ranks with uneven shards and mixed precision, a model steps, saves and loads."""
     rows, width = weight.shape

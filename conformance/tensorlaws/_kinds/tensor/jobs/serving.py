@@ -20,6 +20,7 @@ from tensorlaws._kinds.tensor.jobs.verdict import demand_own_class
 from tensorlaws._kinds.tensor.side import TensorSide
 
 _OPS = ("linear", "copy")  # whose tolerances count
+_COPYING = "dispatch.in_place[copy]"
 
 
 @steps("after weight.data.narrow(...).copy_(shard) for two shards, linear")
@@ -35,7 +36,7 @@ def loads_fused(subject: TensorSide, shape: Shape, stored: Shape, dtype: torch.d
     yield F.linear(numbers((4, shape[1]), dtype, subject.device, seed=3), fused)
 
 
-@weight_job("fused_loading", packed=False)
+@weight_job("fused_loading", packed=False, builds_on=[_COPYING, "layout.view_aliases[narrow]"])
 def fused_loading(weight: Weight) -> Iterator[Case]:
     """Shards of different scales are copied into rows of one fused weight, as servers load them."""
     rows, width = weight.shape
@@ -62,7 +63,7 @@ def routes_to_experts(
     demand_own_class(subject, experts)
 
 
-@weight_job("experts", packed=False)
+@weight_job("experts", packed=False, builds_on=[_COPYING, "layout.view_aliases[__getitem__]"])
 def stacked_experts(weight: Weight) -> Iterator[Case]:
     """Weights are stacked to three dimensions, loaded one by one, and routed to."""
     inputs = {"takes_3d": weight.accepts(3, *weight.shape)}
@@ -86,7 +87,7 @@ def reloads(subject: TensorSide, shape: Shape, dtype: torch.dtype, is_packed: bo
         yield replay(numbers((4, shape[1]), dtype, subject.device, seed=3))
 
 
-@weight_job("reload")
+@weight_job("reload", builds_on=[_COPYING])
 def reload(weight: Weight) -> Iterator[Case]:
     """A call reads no value on the host, and a captured graph of it sees new weights."""
     yield weight_case(weight, reloads, {"is_packed": weight.adapter.module is not None}, ops=_OPS)
