@@ -59,6 +59,8 @@ class Expectation:
     def mismatch(self, outcome: Any) -> Mismatch | None:
         """How the handler's result or error, or an operand after it, differs."""
         raises = isinstance(self.result, Exception), isinstance(outcome, BaseException)
+        if isinstance(self.result, TypeError):  # an override may have a signature of its own
+            return None
         try:
             if any(raises):
                 ignored = None if all(raises) else self._ignored_argument(outcome)

@@ -16,13 +16,14 @@ from typing import Any
 
 import torch
 
-from tensorlaws._core.case import Case
-from tensorlaws._core.runner import execute
+from tensorlaws._core.case import Case, Rules
+from tensorlaws._core.runner import execute, mismatches
 from tensorlaws._core.trial import Failure, Trial
 from tensorlaws._explain.expectation import NOT_COMPARABLE, Expectation
 from tensorlaws._explain.features import AUTOGRAD, LAZY_BITS, features_of
-from tensorlaws._explain.listing import source_of
+from tensorlaws._explain.listing import failing_statement, source_of
 from tensorlaws._explain.location import EXPLAINED, Location
+from tensorlaws._explain.mistake import mistake_of
 from tensorlaws._explain.recipe import gap_behind
 from tensorlaws._explain.source import construction_line, method_line
 from tensorlaws._explain.tracing import (
@@ -35,7 +36,8 @@ from tensorlaws._explain.tracing import (
     traced,
 )
 from tensorlaws._inputs.calls import build
-from tensorlaws._inputs.operands import Operand
+from tensorlaws._inputs.operands import LAYOUTS, Layout, Operand
+from tensorlaws._kinds.tensor.builder import wrapping_of
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.traits import traits_of
 
@@ -77,8 +79,13 @@ Step = tuple[Activation, Handler]
 def locate(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Location:
     traits = traits_of(trial)
     is_in_values = failure.in_reading or mistake == "values"
-    if is_in_values and traits.garbles_values and case.cause != "wrap":
-        return Location("wrap", complexity=EXPLAINED)
+    shows_in_wrap = (
+        failure.finding.cause == "wrap"
+        or (is_in_values and traits.garbles_values)
+        or (mistake == "strides" and _wrap_loses_that_layout(trial, case, failure))
+    )
+    if shows_in_wrap and case.cause != "wrap":
+        return Location("wrap", construction_line(traits.kind), EXPLAINED)
     if failure.error == "RecursionError":  # it would be slow to trace, and names its own line
         return Location()
     search = _Search(trial, case, failure, mistake)
@@ -88,6 +95,18 @@ def locate(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Loc
         blame = found.blame if found.is_certain else None
         return replace(found, cause="wrap", blame=blame or construction_line(traits.kind))
     return found
+
+
+def _wrap_loses_that_layout(trial: Trial[Any], case: Case, failure: Failure) -> bool:
+    """No handler can give a result the offset or the strides that the class cannot have."""
+    aspect = failure.difference.aspect if failure.difference else ""
+    is_offset = "offset" in aspect + failing_statement(case, failure)
+    shapes, dtype = trial.adapter._fitting(trial.device)
+    x = Operand(shapes[0], dtype)
+    x = x.laid_out(LAYOUTS["at an offset" if is_offset else "transposed"](x) or Layout())
+    wrapping = wrapping_of({"x": x}, ("x",), Rules(strides=True))
+    found = mismatches(trial, wrapping) if "strides" not in trial.adapter.waives else []
+    return any(mistake_of(wrapping, each) == "strides" for each in found)
 
 
 def fallback_blame(trial: Trial[Any], mistake: str) -> str | None:

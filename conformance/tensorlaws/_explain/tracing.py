@@ -206,7 +206,7 @@ def handler_of(entry: Activation, general: set[Line]) -> Handler:
     if own and activation.op is not None:  # one branch of a long function
         name += f", {_branch_at(frame)}"
     elif own and code.co_name in ("_", "<lambda>"):  # such names do not tell handlers apart
-        name += f", {linecache.getline(frame.file, code.co_firstlineno).strip()[:80]}"
+        name += f", {_heading_of(code)}"
     return Handler(frame, name, is_general=not own)
 
 
@@ -214,6 +214,15 @@ def gives_the_result(frame: Frame) -> bool:
     """Whether the line is part of a ``return`` statement or of a lambda."""
     statement = simple_statement_at(frame.file, frame.line)
     return isinstance(statement, ast.Return) or frame.function == "<lambda>"
+
+
+def _heading_of(code: CodeType) -> str:
+    """A function's first decorator, however many lines that has, or else its first line."""
+    for node in ast.walk(tree_of(code.co_filename)):
+        for decorator in getattr(node, "decorator_list", [])[:1]:
+            if decorator.lineno == code.co_firstlineno:
+                return f"@{ast.unparse(decorator)}"[:80]
+    return linecache.getline(code.co_filename, code.co_firstlineno).strip()[:80]
 
 
 def _branch_at(frame: Frame) -> str:

@@ -106,7 +106,9 @@ class TensorSide(Side[TensorSubject]):
             self._rounds_a_view |= not overlaps(plain) and bool(
                 plain.storage_offset() or not plain.is_contiguous()
             )
-            self.comparison.rounding = max(self.comparison.rounding, held.rounding)
+            # A few values may round well by chance, which says nothing of those written later.
+            usual = self.traits.rounding if held.rounding else 0
+            self.comparison.rounding = max(self.comparison.rounding, held.rounding, usual)
             if overlaps(plain):
                 plain = held.values.to(plain.device, copy=True).requires_grad_(plain.requires_grad)
             else:
