@@ -99,13 +99,11 @@ class Fragment:
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluated(Fragment):
-    """An input that reaches the program as its result, such as a list of other inputs."""
+class Text(Fragment):
+    """A fragment whose source is given as it is."""
 
     text: str
     over: tuple[str, ...] = ()  # the names that the text uses, which may include ``subject``
-    operands: Mapping[str, Value] = field(default_factory=dict)  # those that it brings itself
-    aliases: Mapping[str, str] = field(default_factory=dict)  # what the case calls its operands
 
     @property
     def source(self) -> str:
@@ -114,6 +112,14 @@ class Evaluated(Fragment):
     @property
     def parameters(self) -> tuple[str, ...]:
         return self.over
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluated(Text):
+    """An input that reaches the program as its result, such as a list of other inputs."""
+
+    operands: Mapping[str, Value] = field(default_factory=dict)  # those that it brings itself
+    aliases: Mapping[str, str] = field(default_factory=dict)  # what the case calls its operands
 
     @property
     def defaults(self) -> tuple[str, ...]:

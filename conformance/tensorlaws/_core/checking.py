@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tensorlaws._core.case import Fragment
+from tensorlaws._core.case import Text
 from tensorlaws._core.findings import Crash, Finding, NotExercised, Refused, Wrong
 from tensorlaws._core.syntax import on_line
 from tensorlaws._core.trial import S, Side, Source
@@ -21,23 +21,14 @@ ON_DEVICE = "device=subject.device"  # for the source of a tensor
 
 
 @dataclass(frozen=True)
-class Expression(Fragment):
-    """Source over ``subject``, which the program evaluates anew with each call."""
+class Expression(Text):
+    """Source over ``subject`` and the program's arguments, evaluated anew with each call."""
 
-    text: str
-    over: tuple[str, ...] = ()  # the names of the arguments that the program gives
-
-    @property
-    def source(self) -> str:
-        return self.text
+    defaults = ("subject",)
 
     @property
     def parameters(self) -> tuple[str, ...]:
         return (*self.over, "subject")
-
-    @property
-    def defaults(self) -> tuple[str, ...]:
-        return ("subject",)
 
 
 class Statements(Expression):
@@ -55,7 +46,7 @@ class Checking(Side[S]):
     def assume(self, condition: object, otherwise: str = "the case does not arise") -> None:
         """Unless the condition holds, the case is not exercised. Scripts leave this line out."""
         if not condition:
-            raise NotExercised(otherwise, message_is_complete=True)
+            raise NotExercised(otherwise)
 
     @contextlib.contextmanager
     def raises(self, kind: type[Exception]) -> Iterator[None]:

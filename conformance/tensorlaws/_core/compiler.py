@@ -35,7 +35,7 @@ def demand_a_graph_since(count: int) -> None:
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     if graphs_compiled() == count:
         raise _compiler_is_off("it makes no graph even of x + 1: look at torch._dynamo.config")
-    raise NotReached("torch.compile made no graph, and ran it eagerly", message_is_complete=True)
+    raise NotReached("torch.compile made no graph, and ran it eagerly")
 
 
 def refusal_behind(
@@ -61,4 +61,4 @@ def refusal_behind(
 
 def _compiler_is_off(why: str) -> CannotJudge:
     message = f"the compiler is disabled, so nothing was judged under it; {why}"
-    return CannotJudge(message, "the compiler is disabled", message_is_complete=True)
+    return CannotJudge(message, "the compiler is disabled")

@@ -57,6 +57,7 @@ class Finding(Exception):
     """
 
     verdict: ClassVar[str]
+    is_always_complete: ClassVar[bool] = False  # it is about the case, and not about one statement
 
     def __init__(
         self, message: str = "", cause: str | None = None, message_is_complete: bool = False
@@ -64,7 +65,7 @@ class Finding(Exception):
         super().__init__(message)
         self.message = message
         self.cause = cause
-        self.message_is_complete = message_is_complete
+        self.message_is_complete = message_is_complete or self.is_always_complete
         self.blame: str | None = None  # "path:line" in the subject's own code
         self.missing_op: str | None = None  # the ATen op that the subject refused
 
@@ -90,6 +91,8 @@ class Refused(Finding):
 class Waived(Refused):
     """The case tests a promise that the subject does not make."""
 
+    is_always_complete = True
+
 
 class RefusedByTorch(Refused):
     """torch said that it does not do this. The subject's own code did not."""
@@ -114,6 +117,7 @@ class NotExercised(Finding):
     """The case says nothing: the subject does not accept it, or plain torch rejects it."""
 
     verdict = "not_exercised"
+    is_always_complete = True
 
 
 class RejectedByTorch(NotExercised):

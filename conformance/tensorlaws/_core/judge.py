@@ -16,7 +16,7 @@ def judge(trial: Trial[Any], case: Case) -> Failure | None:
     waives = trial.adapter.waives
     for promise in case.promises:
         if promise in waives:
-            return Failure(Waived(f"waives {promise}: {waives[promise]}", message_is_complete=True))
+            return Failure(Waived(f"waives {promise}: {waives[promise]}"))
     if refusal := _refusal_of_first_call(trial, case):
         return refusal
     if case.batch is not None:

@@ -70,7 +70,7 @@ def _play(side: Side[Any], run: Run, seed: int) -> None:
         }
     except (RuntimeError, TypeError) as error:
         run.failure = Failure(
-            NotExercised(f"has inputs that the lane cannot build: {summary(error)}")
+            NotExercised(f"the lane cannot build the case's inputs: {summary(error)}")
         )
         return
     try:
@@ -220,7 +220,7 @@ def _mismatches_here(
                 f"two runs on plain torch differ: the second {unsteady.finding.message}. Draw "
                 "random values from strategies, and yield only what == or its parts can compare"
             )
-            return [Failure(RejectedByTorch(problem, message_is_complete=True))]
+            return [Failure(RejectedByTorch(problem))]
     return with_symptom(failures, got, want)
 
 
@@ -241,20 +241,12 @@ def _why_not_exercised(case: Case, want: Run) -> Failure | None:
     failure = want.failure
     if failure is None:
         accepted = case.rules.raises and case.rules.oracle
-        return (
-            Failure(NotExercised("plain torch accepts the case", message_is_complete=True))
-            if accepted
-            else None
-        )
+        return Failure(NotExercised("plain torch accepts the case")) if accepted else None
     if failure.error is None:  # the program, or the making of its inputs, raised a finding
         return failure
     if case.rules.raises:
         return None
-    return Failure(
-        RejectedByTorch(
-            f"plain torch rejects the case: {failure.finding.message}", message_is_complete=True
-        )
-    )
+    return Failure(RejectedByTorch(f"plain torch rejects the case: {failure.finding.message}"))
 
 
 def _compare(case: Case, got: Run, want: Run, cut_short: bool = False) -> Iterator[Failure]:

@@ -228,7 +228,7 @@ class Search:
         ):
             with self._timed("faults"):
                 if why := self._doubt(space, drawn, failure):
-                    failure = replace(failure, finding=NotExercised(why, message_is_complete=True))
+                    failure = replace(failure, finding=NotExercised(why))
                 else:
                     failure = yield from self._faults.explain(space, drawn, failure, self._end)
         self._count(space, drawn, failure)

@@ -54,7 +54,7 @@ def cases_of(
 
 
 def _misses_the_subject() -> None:
-    raise NotExercised("no argument holds a tensor to be wrapped", message_is_complete=True)
+    raise NotExercised("no argument holds a tensor to be wrapped")
 
 
 def _fields_of(value: Any) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorlaws._core.case import NAMES, Fragment, Value
+from tensorlaws._core.case import NAMES, Fragment, Text, Value
 from tensorlaws._core.errors import UsageError
 from tensorlaws._core.findings import summary
 from tensorlaws._core.syntax import Renamer
@@ -329,23 +329,14 @@ def _written(line: str, node: ast.expr | None) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class OnAnyTensor(Fragment):
+class OnAnyTensor(Text):
     """A line of the catalog as a function of one tensor, whatever its shape."""
 
-    op: str
-    text: str
-    promises: tuple[str, ...]
-    is_statement: bool
+    op: str = ""
+    promises: tuple[str, ...] = ()
+    is_expression: bool = True
 
-    parameters, defaults = ("x",), ()
-
-    @property
-    def source(self) -> str:
-        return self.text
-
-    @property
-    def is_expression(self) -> bool:
-        return not self.is_statement
+    defaults = ()
 
 
 def on_any_tensor(lines: Sequence[str]) -> list[OnAnyTensor]:
@@ -356,7 +347,9 @@ def on_any_tensor(lines: Sequence[str]) -> list[OnAnyTensor]:
         call = _parsed(line, code)
         if list(call.inputs) == ["x"]:
             last = "[-1]" if call.op in ("split", "chunk", "unbind") else ""
-            found.append(OnAnyTensor(call.op, call.source + last, call.promises, call.is_statement))
+            found.append(
+                OnAnyTensor(call.source + last, ("x",), call.op, call.promises, call.is_expression)
+            )
     return found
 
 

@@ -39,7 +39,7 @@ _hung_twice: set[str] = set()  # messages, which name the line at which a rank w
 def run_on_ranks(trial: Trial[Any], case: Case, seed: int, folder: Path) -> list[Run]:
     """What each rank made of the case."""
     if trial.lane.name == "cuda" and (gpus := torch.cuda.device_count()) < case.ranks:
-        problem = NotExercised(f"needs a GPU for each rank, and there are {gpus}")
+        problem = NotExercised(f"the case needs a GPU for each rank, and there are {gpus}")
         return [Run(failure=Failure(problem)) for _ in range(case.ranks)]
     trial.announce(None)  # each rank has a time limit of its own
     earlier_files = set(folder.iterdir())

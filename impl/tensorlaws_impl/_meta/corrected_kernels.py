@@ -14,11 +14,7 @@ from tensorlaws_impl._meta.devices import CPU, META
 from tensorlaws_impl._meta.layouts import tensors_in
 from tensorlaws_impl._meta.small_operands import SmallOperands, empty_in_order
 from tensorlaws_impl._private.dry_run import cpu_convolution_format
-from tensorlaws_impl._private.tensors import (
-    schema_of,
-    suggest_memory_format,
-    tree_map_only,
-)
+from tensorlaws_impl._private.tensors import schema_of, suggest_memory_format, tree_map_only
 
 aten = torch.ops.aten
 

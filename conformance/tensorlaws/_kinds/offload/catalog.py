@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from tensorlaws._core.case import NAMES, Evaluated, Fragment
+from tensorlaws._core.case import NAMES, Evaluated, Fragment, Text
 from tensorlaws._core.syntax import Renamer
 from tensorlaws._kinds.offload import helpers, models, optimizers
 
@@ -27,19 +27,8 @@ class WithModels(Fragment):
 
 
 @dataclass(frozen=True)
-class Expression(WithModels):
+class Expression(WithModels, Text):
     """An entry of this catalog. A program gets it as a function, and a script has it in place."""
-
-    text: str
-    variables: tuple[str, ...] = ()
-
-    @property
-    def source(self) -> str:
-        return self.text
-
-    @property
-    def parameters(self) -> tuple[str, ...]:
-        return self.variables
 
 
 class Managed(Evaluated):

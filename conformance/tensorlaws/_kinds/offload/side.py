@@ -212,9 +212,7 @@ class Engine(Side[OffloadSubject]):
     def context(self) -> Iterator[None]:
         yield
         if self._host_led and not any(self._host_led):
-            raise NotExercised(
-                "the host always waited for the device, so nothing raced", message_is_complete=True
-            )
+            raise NotExercised("the host always waited for the device, so nothing raced")
 
     def read(self, tensor: Tensor) -> Seen:
         """Devices are not compared, since an engine keeps its weights where it likes."""
@@ -261,18 +259,12 @@ class Engine(Side[OffloadSubject]):
 
         alone = case.earlier and 1 in (case.ranks, case.earlier.ranks)
         if alone and 1 not in trial.adapter.ranks and fails(Case(program=_starts, ranks=1)):
-            return Failure(
-                NotExercised("the subject does not run on one rank", message_is_complete=True)
-            )
+            return Failure(NotExercised("the subject does not run on one rank"))
         if case.origin and failure.difference and failure.difference.aspect == "values":
             # A few drawn models are so ill-conditioned that plain torch is no oracle for them.
             lenient = replace(case, setting={**case.setting, "tolerance": 1e-3})
             if not fails(lenient) and fails(replace(case, ranks=0), _ROUNDS_INPUTS):
-                return Failure(
-                    NotExercised(
-                        "rounding alone moves the plain results as far", message_is_complete=True
-                    )
-                )
+                return Failure(NotExercised("rounding alone moves the plain results as far"))
         return failure
 
 

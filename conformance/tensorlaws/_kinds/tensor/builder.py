@@ -76,7 +76,7 @@ def wrapping_of(
 
 
 def nothing_fits() -> None:
-    raise NotExercised("no sample fits the subject", message_is_complete=True)
+    raise NotExercised("no sample fits the subject")
 
 
 class CaseBuilder:

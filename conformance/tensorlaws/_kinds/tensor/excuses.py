@@ -88,14 +88,14 @@ def overrule(trial: TensorTrial, case: Case, failure: Failure, rerun: Rerun) -> 
         return None
     if trial.adapter.unwrap is None and _needs_values(trial, case, failure, rerun):
         why = "only the values, which the subject lacks, make the call an error"
-        return Failure(NotExercised(why, message_is_complete=True))
+        return Failure(NotExercised(why))
     if held := _held_tensor_that_fails_alike(trial, case, failure, rerun):
         inherited = Inherited.instead_of(
             failure.finding, f"the plain tensor that it holds in {held}"
         )
         return replace(failure, finding=inherited)
     if _wrap_did_not_repeat(trial, case, failure):
-        return Failure(NotExercised(DOES_NOT_REPEAT, message_is_complete=True))
+        return Failure(NotExercised(DOES_NOT_REPEAT))
     return failure
 
 

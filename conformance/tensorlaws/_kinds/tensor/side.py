@@ -88,9 +88,7 @@ class TensorSide(Side[TensorSubject]):
         """A lossy subject need not hold NaN or infinities, and may overflow in another place."""
         finite = value[value.isfinite()]
         if finite.abs().gt(1e4).any() or (is_wrapped and finite.numel() < value.numel()):
-            raise NotExercised(
-                "a lossy subject has no room for these values", message_is_complete=True
-            )
+            raise NotExercised("a lossy subject has no room for these values")
 
     def _held(self, name: str, value: Tensor) -> Held:
         """Cases share operands, so each round trip is remembered."""
@@ -373,7 +371,7 @@ class TensorSide(Side[TensorSubject]):
         """A program ends with this if it has made the operand that it is about from the subject."""
         if self._is_wrapped(made_from) and not self._is_wrapped(tensor):
             why = "the operand became a plain tensor on the way, so the subject took no part"
-            raise NotReached(why, message_is_complete=True)
+            raise NotReached(why)
 
     def pretend(self, tensor: Tensor, device: str) -> Tensor:
         """A subject without data, moved to a device that may be absent."""
@@ -384,9 +382,7 @@ class TensorSide(Side[TensorSubject]):
 
     def needs_exact_values(self) -> None:
         if self.is_lossy:
-            raise NotExercised(
-                "a lossy subject may compute this in another way", message_is_complete=True
-            )
+            raise NotExercised("a lossy subject may compute this in another way")
 
 
 def _operand_key(case: Case, name: str) -> tuple[str, ...]:

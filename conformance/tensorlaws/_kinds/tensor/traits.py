@@ -138,7 +138,7 @@ def _told(plain: Tensor) -> str:
 def round_trip(subject: TensorSubject, plain: Tensor) -> Held:
     """``unwrap(wrap(plain))``, so that plain torch can start from the subject's rounded values."""
     if not subject._takes(plain):
-        raise NotExercised("accepts refuses the case's tensors", message_is_complete=True)
+        raise NotExercised("accepts refuses the case's tensors")
     if subject.unwrap is None or plain.is_meta:
         return Held(None, 0, False)
     # A dense copy, so that a layout which the subject mishandles cannot pass for rounding.

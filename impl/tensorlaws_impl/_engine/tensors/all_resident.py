@@ -17,10 +17,7 @@ from tensorlaws_impl._engine.layout import Layout
 from tensorlaws_impl._engine.residency.chunk import ABSENT, Chunk
 from tensorlaws_impl._engine.residency.residency import Residency
 from tensorlaws_impl._engine.tensors.base import SegmentTensor
-from tensorlaws_impl._private.engine import (
-    make_subclass,
-    no_subclass_torch_function,
-)
+from tensorlaws_impl._private.engine import make_subclass, no_subclass_torch_function
 
 
 class AllResident:

@@ -9,12 +9,7 @@ from torch.nn.utils import prune
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.findings import NotExercised
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-    scenario,
-    scenarios_in,
-    under_budgets,
-)
+from tensorlaws._kinds.offload.cases import Scenario, scenario, scenarios_in, under_budgets
 from tensorlaws._kinds.offload.catalog import EXPRESSIONS, Expression
 from tensorlaws._kinds.offload.helpers import gradients, layers, loss
 from tensorlaws._kinds.offload.laws.layers import of_expression
@@ -307,6 +302,6 @@ def buffer_kept_from_before(subject: Engine) -> Steps:
     kept = norm.running_mean
     model = subject.manage(Net(norm))
     if layers(model)[0] is not norm:
-        raise NotExercised("the engine works on a copy of the module", message_is_complete=True)
+        raise NotExercised("the engine works on a copy of the module")
     subject.infer(model), subject.infer(model)
     yield kept

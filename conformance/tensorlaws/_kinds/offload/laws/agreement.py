@@ -6,17 +6,8 @@ import torch
 from torch import nn
 
 from tensorlaws._core.case import Case, Rules
-from tensorlaws._kinds.offload.cases import (
-    on_each_size,
-    scenario,
-    scenarios_in,
-)
-from tensorlaws._kinds.offload.helpers import (
-    gradients,
-    loss,
-    state,
-    weights,
-)
+from tensorlaws._kinds.offload.cases import on_each_size, scenario, scenarios_in
+from tensorlaws._kinds.offload.helpers import gradients, loss, state, weights
 from tensorlaws._kinds.offload.models import ROOMY, Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial
 from tensorlaws._laws import law

@@ -10,12 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from tensorlaws._core.case import Case
 from tensorlaws._core.compare import Within
 from tensorlaws._kinds.offload.cases import scenario, scenario_of, scenarios_in, under_budgets
-from tensorlaws._kinds.offload.helpers import (
-    gradients,
-    layers,
-    loss,
-    weights,
-)
+from tensorlaws._kinds.offload.helpers import gradients, layers, loss, weights
 from tensorlaws._kinds.offload.laws.layers import later_pass_takes_another_way
 from tensorlaws._kinds.offload.models import BUDGET, Layer, Net, linear, shaped, stack, tied, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps

@@ -7,17 +7,8 @@ import torch
 from torch import nn
 
 from tensorlaws._core.case import Case, Rules
-from tensorlaws._kinds.offload.cases import (
-    on_each_size,
-    scenario,
-    scenarios_in,
-)
-from tensorlaws._kinds.offload.helpers import (
-    gradients,
-    layers,
-    loss,
-    weights,
-)
+from tensorlaws._kinds.offload.cases import on_each_size, scenario, scenarios_in
+from tensorlaws._kinds.offload.helpers import gradients, layers, loss, weights
 from tensorlaws._kinds.offload.models import Layer, Net, linear, stack
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._laws import law

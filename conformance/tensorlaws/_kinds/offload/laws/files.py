@@ -21,9 +21,7 @@ from tensorlaws._kinds.offload.cases import (
     under_budgets,
 )
 from tensorlaws._kinds.offload.catalog import Statement
-from tensorlaws._kinds.offload.helpers import (
-    weights,
-)
+from tensorlaws._kinds.offload.helpers import weights
 from tensorlaws._kinds.offload.memory import budget_check, mib
 from tensorlaws._kinds.offload.models import BUDGET, Layer, Net, linear, tied, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
@@ -207,9 +205,7 @@ def rejects(subject: Engine, spoil: Any, named: str) -> None:
 @scenario(budget=2**22, rules=Rules(oracle=False), lanes=["cpu"], builds_on=_ONE_FILE)
 def stays_in_files(subject: Engine) -> None:
     if sys.platform != "linux":
-        raise NotExercised(
-            "a process's own memory is read from Linux's /proc", message_is_complete=True
-        )
+        raise NotExercised("a process's own memory is read from Linux's /proc")
     small = Net(depth=3, width=512)  # its pass sets up whatever a first pass does
     with torch.device("meta"):
         large = Net(depth=24, width=512)

@@ -8,12 +8,7 @@ from torch import nn
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.findings import NotExercised
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-    scenario,
-    scenarios_in,
-    under_budgets,
-)
+from tensorlaws._kinds.offload.cases import Scenario, scenario, scenarios_in, under_budgets
 from tensorlaws._kinds.offload.catalog import Expression, Statement
 from tensorlaws._kinds.offload.helpers import layers, net_in
 from tensorlaws._kinds.offload.models import Net, linear
@@ -82,7 +77,7 @@ def on_modules(subject: Engine, add: Any, one_pass: Any) -> Steps:
     ]
     model = subject.manage(module)
     if net_in(model) is not module:
-        raise NotExercised("the engine works on a copy of the module", message_is_complete=True)
+        raise NotExercised("the engine works on a copy of the module")
     added += [hook(layers(model)[0], "hook of a layer"), hook(net_in(model), "hook of the root")]
     calls.clear()
     for number in range(4):

@@ -7,10 +7,7 @@ import torch
 
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.findings import Wrong
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-    on_each_size,
-)
+from tensorlaws._kinds.offload.cases import Scenario, on_each_size
 from tensorlaws._kinds.offload.catalog import Expression
 from tensorlaws._kinds.offload.helpers import loss
 from tensorlaws._kinds.offload.memory import PADDING, mib, storage_counter

@@ -14,14 +14,9 @@ import torch
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.findings import NotExercised
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-)
+from tensorlaws._kinds.offload.cases import Scenario
 from tensorlaws._kinds.offload.catalog import Statement
-from tensorlaws._kinds.offload.helpers import (
-    gradients,
-    loss,
-)
+from tensorlaws._kinds.offload.helpers import gradients, loss
 from tensorlaws._kinds.offload.models import Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._laws import law
@@ -95,9 +90,7 @@ class Interrupter:
 
     def finish(self, is_plain: bool) -> None:
         if not (self.sent or is_plain):
-            raise NotExercised(
-                "no code of the engine's own ran, so none was interrupted", message_is_complete=True
-            )
+            raise NotExercised("no code of the engine's own ran, so none was interrupted")
 
 
 def in_work(subject: Engine, work: Any, rounds: int) -> Steps:

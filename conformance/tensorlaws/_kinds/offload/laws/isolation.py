@@ -5,21 +5,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from tensorlaws._core.case import Case
-from tensorlaws._kinds.offload.cases import (
-    scenario,
-    scenario_of,
-    scenarios_in,
-    under_budgets,
-)
-from tensorlaws._kinds.offload.helpers import (
-    gradients,
-    loss,
-)
-from tensorlaws._kinds.offload.models import (
-    Layer,
-    Net,
-    linear,
-)
+from tensorlaws._kinds.offload.cases import scenario, scenario_of, scenarios_in, under_budgets
+from tensorlaws._kinds.offload.helpers import gradients, loss
+from tensorlaws._kinds.offload.models import Layer, Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._laws import law
 

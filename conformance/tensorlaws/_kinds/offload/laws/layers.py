@@ -7,19 +7,8 @@ import torch
 from torch import nn
 
 from tensorlaws._core.case import Case
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-    scenario,
-    scenarios_in,
-    under_budgets,
-)
-from tensorlaws._kinds.offload.catalog import (
-    EXPRESSIONS,
-    LAYERS,
-    SIMPLER,
-    Expression,
-    using,
-)
+from tensorlaws._kinds.offload.cases import Scenario, scenario, scenarios_in, under_budgets
+from tensorlaws._kinds.offload.catalog import EXPRESSIONS, LAYERS, SIMPLER, Expression, using
 from tensorlaws._kinds.offload.helpers import gradients, weights
 from tensorlaws._kinds.offload.models import Layer, Net, stack, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps

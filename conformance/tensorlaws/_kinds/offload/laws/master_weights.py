@@ -8,11 +8,7 @@ import torch
 from torch import nn
 
 from tensorlaws._core.case import Case
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-    on_each_size,
-    under_budgets,
-)
+from tensorlaws._kinds.offload.cases import Scenario, on_each_size, under_budgets
 from tensorlaws._kinds.offload.catalog import Expression
 from tensorlaws._kinds.offload.helpers import through_file
 from tensorlaws._kinds.offload.models import Layer

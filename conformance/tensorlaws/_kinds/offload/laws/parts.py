@@ -8,12 +8,7 @@ from torch import nn
 
 from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.findings import Refused, Wrong
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-    scenario,
-    scenarios_in,
-    under_budgets,
-)
+from tensorlaws._kinds.offload.cases import Scenario, scenario, scenarios_in, under_budgets
 from tensorlaws._kinds.offload.catalog import Expression
 from tensorlaws._kinds.offload.helpers import layers, loss
 from tensorlaws._kinds.offload.memory import mib

@@ -7,19 +7,8 @@ from torch import nn
 
 from tensorlaws._core.case import Case
 from tensorlaws._core.lane import ACCELERATORS
-from tensorlaws._kinds.offload.cases import (
-    scenario,
-    scenarios_in,
-    under_budgets,
-)
-from tensorlaws._kinds.offload.helpers import (
-    gradients,
-    layers,
-    loss,
-    state,
-    values,
-    weights,
-)
+from tensorlaws._kinds.offload.cases import scenario, scenarios_in, under_budgets
+from tensorlaws._kinds.offload.helpers import gradients, layers, loss, state, values, weights
 from tensorlaws._kinds.offload.models import Layer, Net, linear, stack, weight
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._laws import law

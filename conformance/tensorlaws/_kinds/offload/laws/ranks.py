@@ -8,16 +8,9 @@ import torch
 from torch import nn
 
 from tensorlaws._core.case import Case
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-    on_each_size,
-    scenarios_in,
-)
+from tensorlaws._kinds.offload.cases import Scenario, on_each_size, scenarios_in
 from tensorlaws._kinds.offload.catalog import ROW_BY_ROW
-from tensorlaws._kinds.offload.helpers import (
-    state,
-    weights,
-)
+from tensorlaws._kinds.offload.helpers import state, weights
 from tensorlaws._kinds.offload.laws import (
     access,
     backward,

@@ -9,12 +9,7 @@ from torch import nn
 from tensorlaws._core.case import Case
 from tensorlaws._core.findings import NotExercised
 from tensorlaws._core.lane import ACCELERATORS
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-    scenario,
-    scenarios_in,
-    under_budgets,
-)
+from tensorlaws._kinds.offload.cases import Scenario, scenario, scenarios_in, under_budgets
 from tensorlaws._kinds.offload.catalog import Expression
 from tensorlaws._kinds.offload.helpers import gradients, layers, loss, state, weights
 from tensorlaws._kinds.offload.models import Layer, Net, linear, scale, weight
@@ -43,7 +38,7 @@ def out_of_memory_in_inference(subject: Engine, counts: Any) -> Steps:
         failures += subject.runs_out_of_memory(model, after, torch.no_grad()(lambda: model(x)))
         yield subject.infer(model)
     if not failures:
-        raise NotExercised("no allocation failed", message_is_complete=True)
+        raise NotExercised("no allocation failed")
 
 
 def out_of_memory_in_training(subject: Engine, counts: Any) -> Steps:
@@ -54,7 +49,7 @@ def out_of_memory_in_training(subject: Engine, counts: Any) -> Steps:
         subject.train(model, optimizer)
     yield weights(model)
     if not failures:
-        raise NotExercised("no allocation failed", message_is_complete=True)
+        raise NotExercised("no allocation failed")
 
 
 def bad_input(subject: Engine) -> Steps:

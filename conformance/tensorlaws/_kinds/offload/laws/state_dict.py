@@ -9,21 +9,9 @@ import torch
 from torch import nn
 
 from tensorlaws._core.case import Case
-from tensorlaws._kinds.offload.cases import (
-    scenario,
-    scenarios_in,
-    under_budgets,
-)
-from tensorlaws._kinds.offload.helpers import (
-    state,
-    through_file,
-    weights,
-)
-from tensorlaws._kinds.offload.models import (
-    Net,
-    linear,
-    tied,
-)
+from tensorlaws._kinds.offload.cases import scenario, scenarios_in, under_budgets
+from tensorlaws._kinds.offload.helpers import state, through_file, weights
+from tensorlaws._kinds.offload.models import Net, linear, tied
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._laws import law
 

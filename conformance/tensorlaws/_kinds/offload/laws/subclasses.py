@@ -15,12 +15,7 @@ from tensorlaws._kinds.offload.cases import (
     scenarios_in,
     under_budgets,
 )
-from tensorlaws._kinds.offload.helpers import (
-    gradients,
-    layers,
-    net_in,
-    state,
-)
+from tensorlaws._kinds.offload.helpers import gradients, layers, net_in, state
 from tensorlaws._kinds.offload.laws.host_memory import stages
 from tensorlaws._kinds.offload.memory import PADDING, mib, storage_counter
 from tensorlaws._kinds.offload.models import Layer, Net, linear, weight

@@ -6,16 +6,9 @@ from typing import Any
 import torch
 
 from tensorlaws._core.case import Case
-from tensorlaws._kinds.offload.cases import (
-    Scenario,
-    under_budgets,
-)
+from tensorlaws._kinds.offload.cases import Scenario, under_budgets
 from tensorlaws._kinds.offload.catalog import Statement
-from tensorlaws._kinds.offload.helpers import (
-    layers,
-    loss,
-    net_in,
-)
+from tensorlaws._kinds.offload.helpers import layers, loss, net_in
 from tensorlaws._kinds.offload.models import Net, linear
 from tensorlaws._kinds.offload.side import Engine, EngineTrial, Steps
 from tensorlaws._laws import law

@@ -61,7 +61,7 @@ def compiles_with_cache(
     subject: TensorSide, shape: Shape, dtype: torch.dtype, backend: str, is_warm: bool
 ) -> Yields:
     if subject.device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
-        raise NotExercised("not installed: Inductor needs g++, or CXX", message_is_complete=True)
+        raise NotExercised("not installed: Inductor needs g++, or CXX")
     # Each process has other values, so that one which the cache has kept shows.
     plain = numbers(shape, dtype, subject.device, seed=int(is_warm)) * (4 if is_warm else 1)
     layer = subject.linear(subject.wrap(plain.clone()))

@@ -65,7 +65,7 @@ def demand_that_lists_suffice(subject: TensorSide) -> None:
     """A class whose ops give plain tensors by design is collated to lists by its users."""
     why = "default_collate stacks the samples to a plain tensor, without their metadata"
     if subject.waives_class:
-        raise Caveat(f"but only in lists: {why}", message_is_complete=True)
+        raise Caveat(f"but only in lists: {why}")
     raise Refused(why, message_is_complete=True)
 
 

@@ -67,7 +67,7 @@ def steps(*names: str) -> Callable[[Function], Function]:
 
 def does_not_fit() -> None:
     why = "the job does not fit this subject: docs/works-with.md says which subjects each one takes"
-    raise NotExercised(why, message_is_complete=True)
+    raise NotExercised(why)
 
 
 def weight_job(

@@ -106,7 +106,7 @@ def through_checkpoint(saved: Any, loaded: Any, directory: Any, is_plain: bool) 
 def demand_safe_global(subject: TensorSide, kind: type) -> None:
     if not (subject.is_plain or kind in (Tensor, *torch.serialization.get_safe_globals())):
         call = f"torch.serialization.add_safe_globals([{kind.__name__}])"
-        raise Caveat(f"but a checkpoint loads only after {call}", message_is_complete=True)
+        raise Caveat(f"but a checkpoint loads only after {call}")
 
 
 @steps(

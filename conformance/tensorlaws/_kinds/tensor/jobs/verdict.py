@@ -31,6 +31,7 @@ class Caveat(Finding):
     """The job works, and there is something that its user should know."""
 
     verdict = "pass"
+    is_always_complete = True
 
 
 class Blocked(Refused):
@@ -50,7 +51,7 @@ class Blocked(Refused):
 def demand_own_class(subject: TensorSide, weight: Tensor) -> None:
     """A program ends with this if the job may have made a plain tensor of the subject."""
     if not (subject.is_plain or subject.traits.kind is Tensor or subject._is_wrapped(weight)):
-        raise Caveat("but the weight becomes a plain tensor", message_is_complete=True)
+        raise Caveat("but the weight becomes a plain tensor")
 
 
 class JobSide(TensorSide):
@@ -94,7 +95,7 @@ def judge_job(
     trial.announce(None)  # an import does not count toward a case's time
     _stay_offline()
     if problem := next(filter(None, map(_why_not_imported, imports)), None):
-        return Failure(NotExercised(problem, message_is_complete=True))
+        return Failure(NotExercised(problem))
     # Ranks take their time limit from the profile.
     profile = replace(trial.profile, timeout=trial.profile.timeout * time_factor)
     trial = replace(trial, profile=profile)
@@ -113,7 +114,7 @@ def judge_job(
 def _blocked(trial: Trial[Any], case: Case, failure: Failure) -> Failure:
     finding = failure.finding
     if caveat := case.inputs.get("if_refused"):  # another case has done it in another way
-        return replace(failure, finding=Caveat(caveat, message_is_complete=True))
+        return replace(failure, finding=Caveat(caveat))
     ops, obstacle = carry_on(trial, case) if failure.error else ((), None)
     if not ops and finding.missing_op:  # a mode refused it, and not a class
         ops, obstacle = (finding.missing_op,), None

@@ -10,11 +10,7 @@ from torch import Tensor
 
 from tensorlaws._core.case import Case, Eager, Group, Rules
 from tensorlaws._inputs.calls import Call, giving_one_tensor
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Op,
-    Yields,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields
 from tensorlaws._laws import law
 
 WITH_FLAGS = Rules(flags=True)

@@ -14,12 +14,7 @@ from tensorlaws._core.compare import Same
 from tensorlaws._core.findings import NotExercised
 from tensorlaws._inputs import catalog
 from tensorlaws._inputs.calls import Call, SeveralCalls, build, giving_one_tensor
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Op,
-    Yields,
-    has_data,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, has_data
 from tensorlaws._kinds.tensor.laws.autograd import WITH_FLAGS, backward, floats_of, gradient_case
 from tensorlaws._kinds.tensor.laws.lifecycle import flattening
 from tensorlaws._kinds.tensor.side import TensorSide
@@ -66,7 +61,7 @@ def traced_whole(subject: TensorSide, call: Op, x: Tensor, backend: str) -> Yiel
         function(x)
     except Exception as error:
         why = "the compiler cannot trace the subject whole, so the quick profile compiles few ops"
-        raise NotExercised(why, message_is_complete=True) from error
+        raise NotExercised(why) from error
 
 
 def _what_tracing_needs(cases: CaseBuilder) -> list[Case]:

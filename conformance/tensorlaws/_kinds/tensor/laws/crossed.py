@@ -12,12 +12,7 @@ from tensorlaws._core.case import Case, Rules
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._inputs.calls import INDICES, Call
 from tensorlaws._inputs.operands import SIZES, VALUES, Operand, in_each_layout
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Op,
-    Yields,
-    has_data,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, has_data
 from tensorlaws._kinds.tensor.laws.dispatch import calls_with_out
 from tensorlaws._laws import law
 

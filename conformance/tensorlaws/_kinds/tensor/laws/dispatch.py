@@ -14,12 +14,7 @@ from tensorlaws._inputs import catalog
 from tensorlaws._inputs.calls import Call, build, plain_result
 from tensorlaws._inputs.operands import Operand
 from tensorlaws._kinds.tensor import opinfo
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Op,
-    Yields,
-    nothing_fits,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, nothing_fits
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._laws import law
 

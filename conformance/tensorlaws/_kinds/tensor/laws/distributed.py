@@ -8,11 +8,7 @@ from torch import Tensor, nn
 
 from tensorlaws._core.case import Case
 from tensorlaws._inputs.calls import build
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Yields,
-    has_data,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data
 from tensorlaws._kinds.tensor.laws.autograd import backward, gradient_case
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.subject import TensorSubject

@@ -14,12 +14,7 @@ from tensorlaws._core.findings import Refused, summary
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._inputs.calls import Call, by_op, giving_one_tensor
 from tensorlaws._kinds.tensor import opinfo
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Op,
-    Yields,
-    nothing_fits,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, nothing_fits
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._kinds.tensor.subject import TensorSubject
 from tensorlaws._laws import law

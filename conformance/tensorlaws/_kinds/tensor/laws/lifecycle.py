@@ -33,7 +33,7 @@ def reload(value: Any, *allowed: type, map_location: Any = None) -> Any:
 def rebuild(x: Any) -> Any:
     """Take a tensor apart and put it together by the flatten protocol."""
     if not hasattr(x, "__tensor_flatten__"):
-        raise NotExercised("the subject has no __tensor_flatten__", message_is_complete=True)
+        raise NotExercised("the subject has no __tensor_flatten__")
     names, context = x.__tensor_flatten__()
     inner = {name: getattr(x, name) for name in names}
     return type(x).__tensor_unflatten__(inner, context, x.size(), x.stride())

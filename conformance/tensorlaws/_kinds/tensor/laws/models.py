@@ -11,11 +11,7 @@ from tensorlaws._core.case import Case, Group
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._inputs.calls import build
 from tensorlaws._inputs.operands import Operand
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Yields,
-    has_data,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data
 from tensorlaws._kinds.tensor.laws.autograd import gradient_case
 from tensorlaws._kinds.tensor.laws.lifecycle import reload, state_dict
 from tensorlaws._kinds.tensor.side import TensorSide

@@ -113,7 +113,7 @@ def out_of_memory(subject: TensorSide, x: Tensor, after: int) -> Yields:
     with contextlib.suppress(torch.OutOfMemoryError), failing as shortage:
         x.to(subject.device)
     if not (shortage.failed or subject.is_plain):
-        raise NotExercised("no allocation failed", message_is_complete=True)
+        raise NotExercised("no allocation failed")
     yield x
     yield Same(subject.state(x), before)
     yield subject.misplaced_state(x)

@@ -19,11 +19,7 @@ from tensorlaws._inputs.calls import (
     plain_result,
 )
 from tensorlaws._inputs.operands import Layout, Operand, in_each_layout
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    nothing_fits,
-    wrapping_of,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, nothing_fits, wrapping_of
 from tensorlaws._laws import law
 
 # A rounding error in an earlier step can move these by a whole unit, or without bound.

@@ -14,12 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from tensorlaws._core.case import Case, Eager, Group
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._inputs.calls import Call, build, giving_one_tensor
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Op,
-    Yields,
-    has_data,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, has_data
 from tensorlaws._kinds.tensor.controls import PassingDispatchMode, PassingFunctionMode
 from tensorlaws._kinds.tensor.laws.autograd import (
     WITH_FLAGS,

@@ -11,12 +11,7 @@ from tensorlaws._core.case import Case, Group
 from tensorlaws._core.lane import WITH_DATA
 from tensorlaws._inputs import catalog
 from tensorlaws._inputs.calls import build
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Op,
-    Yields,
-    has_data,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Op, Yields, has_data
 from tensorlaws._kinds.tensor.laws.dispatch import calls_with_out
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._laws import law

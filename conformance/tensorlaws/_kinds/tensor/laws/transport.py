@@ -17,11 +17,7 @@ from tensorlaws._core.compare import Same
 from tensorlaws._core.lane import ACCELERATORS
 from tensorlaws._inputs.calls import build
 from tensorlaws._inputs.operands import Operand, in_each_layout
-from tensorlaws._kinds.tensor.builder import (
-    CaseBuilder,
-    Yields,
-    has_data,
-)
+from tensorlaws._kinds.tensor.builder import CaseBuilder, Yields, has_data
 from tensorlaws._kinds.tensor.laws.lifecycle import pickled
 from tensorlaws._kinds.tensor.side import TensorSide
 from tensorlaws._laws import law
