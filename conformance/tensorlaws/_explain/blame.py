@@ -25,7 +25,7 @@ def locate(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Loc
 
 def _raising_line(failure: Failure) -> Location:
     """A recorder or a holder has no line that passes every call on, so one line is one bug."""
-    if not (failure.error and failure.finding.blame and failure.finding.cause):
+    if not (failure.finding.blame and failure.finding.cause):
         return Location()
     return Location(re.sub(r" \(\w*\) in ", " in ", failure.finding.cause, count=1))
 
