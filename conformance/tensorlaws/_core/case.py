@@ -229,8 +229,9 @@ class Case:
     def complexity(self) -> int:
         """Roughly, the length of its script."""
         lines = {line for *_, line in self.code.co_lines()}
-        inputs = sum(len(_identity(value)) for value in self.inputs.values())
-        return 30 * len(lines) + inputs + 10 * len(self.wrap) + 200 * self.ranks
+        parts = [*self.inputs.values(), self.program if isinstance(self.program, Fragment) else ""]
+        text = sum(len(_identity(part)) for part in parts)
+        return 30 * len(lines) + text + 10 * len(self.wrap) + 200 * self.ranks
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ranks get a case without the closures that only its worker needs."""

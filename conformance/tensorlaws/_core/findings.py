@@ -208,14 +208,21 @@ def crash_from(error: BaseException, call: str = "", is_own: IsOwn = is_own_code
     frame = deepest_own(frames, is_own)
     if frame is None:
         return Crash(message, _cause_in_words(error), message_is_complete=bool(call))
-    # A line that passes every call on to torch raises many things: the first word tells them apart.
-    word = next((word for word in str(error).split() if word.isalpha()), "")
-    cause = f"{type(error).__name__} ({word}) in {frame.file_name}: {frame.statement}"
+    cause = (
+        f"{type(error).__name__} ({_telling_word(error)}) in {frame.file_name}: {frame.statement}"
+    )
     crash = Crash(
         f"{message} (at {frame.file_name}:{frame.line})", cause, message_is_complete=bool(call)
     )
     crash.blame = str(frame)
     return crash
+
+
+def _telling_word(error: BaseException) -> str:
+    """What tells apart the many errors of a line that passes every call on to torch."""
+    if is_race(error):  # its first word is the op, and one missing wait races with every op
+        return " ".join(dict.fromkeys(re.findall(r"\b(?:reads|writes|wrote|freed)\b", str(error))))
+    return next((word for word in str(error).split() if word.isalpha()), "")
 
 
 def _first_round(frames: list[Frame]) -> list[Frame]:
@@ -225,6 +232,8 @@ def _first_round(frames: list[Frame]) -> list[Frame]:
 
 
 def _cause_in_words(error: BaseException) -> str:
+    if is_race(error):
+        return f"RaceError ({_telling_word(error)})"
     return textwrap.shorten(re.sub(r"\d+", "N", summary(error)), 64, placeholder=" ...")
 
 

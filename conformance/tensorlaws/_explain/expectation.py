@@ -58,6 +58,8 @@ class Expectation:
 
     def mismatch(self, outcome: Any) -> Mismatch | None:
         """How the handler's result or error, or an operand after it, differs."""
+        if outcome is None and self.result is self.plain[0] and hasattr(self.op, "overloadpacket"):
+            outcome = self.operands[0]  # torch does not look at what __torch_dispatch__ gives here
         raises = isinstance(self.result, Exception), isinstance(outcome, BaseException)
         if isinstance(self.result, TypeError):  # an override may have a signature of its own
             return None

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from tensorlaws._core.case import Case, Rules
+from tensorlaws._core.findings import Frame
 from tensorlaws._core.runner import execute, mismatches
 from tensorlaws._core.trial import Failure, Trial
 from tensorlaws._explain.expectation import NOT_COMPARABLE, Expectation
@@ -178,11 +179,8 @@ class _Search:
         passed_on = {f"{code.co_filename}:{line}" for code, line in _general_path(self.trial)}
         for entry, handler in steps:
             # An error in a helper of several handlers keeps the helper's line as its one cause.
-            if (
-                entry.raised
-                and not handler.is_general
-                and blame in (str(handler.frame), *passed_on)
-            ):
+            is_its_own = blame in passed_on or _is_in_statement_of(blame, handler.frame)
+            if entry.raised and is_its_own and not handler.is_general:
                 # The line that gives a wrong answer may make torch raise too, at other sizes.
                 if gives_the_result(handler.frame) and self.failure.error == "RuntimeError":
                     cause = handler.name
@@ -243,6 +241,11 @@ class _Search:
 
 def _op_of(entry: Activation) -> str:
     return entry.code.co_name if entry.op is None else name_of(entry.op)
+
+
+def _is_in_statement_of(blame: str | None, frame: Frame) -> bool:
+    file, _, line = (blame or "").rpartition(":")
+    return file == frame.file and frame._replace(line=int(line)).statement == frame.statement
 
 
 def _last_line(steps: list[Step]) -> str | None:

@@ -14,7 +14,9 @@ _MAKES_A_TENSOR = r"\.(_make_wrapper_subclass|_make_subclass|as_subclass|__new__
 @functools.cache
 def method_line(kind: type, name: str | None = None) -> str | None:
     """The start of a method, or of the class if its own code has no such method."""
-    return _line_in(getattr(kind, name or "", None), kind, _STARTS) or _line_in(kind, kind, _STARTS)
+    # A class that sets its __module__ to its public home hides its source, but its methods do not.
+    places = getattr(kind, name or "", None), kind, kind.__new__
+    return next(filter(None, (_line_in(place, kind, _STARTS) for place in places)), None)
 
 
 @functools.cache
