@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from tensorlaws import _cli
+from tensorlaws import _cli, sim
+from tensorlaws._core.findings import crash_from
 
 LIBRARY = Path(__file__).with_name("scratch").joinpath("int8lib.py").read_text()
 ADAPTER = """\
@@ -20,7 +22,7 @@ q = TensorSubject(
     unwrap=lambda q: q.dequantize(),
     accepts=lambda t: t.ndim == 2 and t.is_floating_point() and t.numel() > 0,
     state=lambda q: {{"scale": q.scale}},
-    waives={{"strides": "it is stored densely"}},
+    waives={waives!r},
 )
 """
 BUGS = {
@@ -47,7 +49,18 @@ BUGS = {
         "    target.codes.copy_",
         "    __import__('numpy').stack([])\n    target.codes.copy_",
     ),
+    "cast shares": ("q.codes.to(device, copy=True)", "q.codes.to(device)"),
+    "no return": ("    return target\n", ""),  # no bug: torch gives the operand back by itself
+    "long statement": (
+        "    return op(*map(values, args), **kwargs)",
+        "    return op(\n        args[0].no_codes,\n        args[1].no_codes,\n    )",
+    ),
+    "long decorator": (
+        "@implements(aten.mm.default, aten.addmm.default)\ndef product",
+        "@implements(\n    aten.mm.default,\n    aten.addmm.default,\n)\ndef _",
+    ),
 }
+DENSE = {"strides": "it is stored densely"}
 SOME_LAWS = ["dispatch.own_shapes", "lifecycle.state_dict", "lifecycle.to_dtype", "*.op_twice"]
 
 
@@ -57,9 +70,9 @@ def check(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
 
-    def check(*bugs, laws=SOME_LAWS, options=(), name="q"):
+    def check(*bugs, laws=SOME_LAWS, options=(), name="q", waives=DENSE):
         plant(*bugs)
-        Path("subjects.py").write_text(ADAPTER.format(name=name))
+        Path("subjects.py").write_text(ADAPTER.format(name=name, waives=waives))
         chosen = [word for law in laws for word in ("--law", law)]
         status = _cli.main(["check", "subjects.py", "--json", "report.json", *chosen, *options])
         failing = [r for r in json.loads(Path("report.json").read_text())["results"] if r["fails"]]
@@ -135,6 +148,54 @@ def test_an_unwrap_that_garbles_values_is_told_once(check):
 def test_an_error_inside_another_library_is_blamed_on_the_line_that_called_it(check):
     _, [head] = check("numpy", laws=["dispatch.in_place"], options=["--op", "copy"])
     assert blamed_function(head) == "copy"
+
+
+def test_a_job_shares_the_cause_of_the_op_that_it_builds_on(check):
+    options = ["--op=copy", "--op=", "--no-scripts"]
+    _, [head] = check("scale", laws=["dispatch.in_place", "works_with.reload"], options=options)
+    results = json.loads(Path("report.json").read_text())["results"]
+    assert [result["fails"] for result in results] == [True, True]
+    assert blamed_function(head) == "copy"
+
+
+def test_a_handler_that_writes_need_not_return(check):
+    options = ["--op=to", "--no-scripts"]
+    _, [head] = check("cast shares", "no return", laws=["*.copies_do_not_alias"], options=options)
+    assert blamed_function(head) == "cast"
+
+
+def test_the_lines_of_one_statement_are_one_cause(check):
+    options = ["--op=mm", "--op=matmul", "--no-scripts"]
+    _, [head] = check("long statement", laws=["dispatch.own_shapes"], options=options)
+    assert head["cause"].endswith("return op(args[0].no_codes, args[1].no_codes)")
+
+
+def test_a_handler_without_a_name_is_known_by_its_whole_decorator(check):
+    options = ["--op=addmm", "--no-scripts"]
+    _, [head] = check("alpha", "long decorator", laws=["dispatch.own_shapes"], options=options)
+    assert "@implements(aten.mm.default, aten.addmm.default)" in head["cause"]
+
+
+def test_a_layout_that_the_class_cannot_have_is_one_cause(check):
+    laws = ["layout.wrap_*", "layout.view_strides"]
+    options = ["--op=", "--op=t", "--op=narrow", "--op=__getitem__", "--no-scripts"]
+    _, [head] = check(laws=laws, options=options, waives={})
+    results = json.loads(Path("report.json").read_text())["results"]
+    assert len({result["law"] for result in results if result["fails"]}) > 1
+    assert head["cause"] == "wrap"
+
+
+@pytest.mark.lanes("sim")
+def test_a_race_has_one_cause_whichever_op_meets_it(device):
+    def cause(op):
+        with pytest.raises(sim.RaceError) as race:
+            with torch.Stream(device):
+                weight = torch.ones(2, 2).pin_memory().to(device, non_blocking=True)
+            op(weight)
+        torch.accelerator.synchronize()
+        return crash_from(race.value).cause
+
+    assert cause(torch.sin) == cause(torch.relu) != cause(torch.Tensor.zero_)
 
 
 def test_the_script_for_a_silent_exit_fails(check):

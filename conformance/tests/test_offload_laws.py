@@ -235,4 +235,4 @@ def test_a_variation_of_a_layer_shares_the_cause_of_the_simpler_one():
     with torch.random.fork_rng():
         cases = [case for case in all_laws()["offload.expressions"].cases(trial) if case.op in ops]
         causes = {case.op: cause_of(trial, case, judge(trial, case)).cause for case in cases}
-    assert causes == dict.fromkeys(ops, "layers[custom_function]")
+    assert causes == dict.fromkeys(ops, "the transpose of a weight")

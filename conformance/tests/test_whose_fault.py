@@ -65,6 +65,22 @@ class NoMul(controls.Wrapper):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
+class RoundsEachWrite(controls.Wrapper):
+    """Rounds at random to 8 bits, as a weight for quantized training does."""
+
+    @classmethod
+    def rounded(cls, tensor, levels=127):
+        step = tensor.abs().amax().clamp(min=1e-9) / levels
+        return cls((tensor / step + torch.rand(tensor.shape)).floor() * step)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is aten.copy_.default and isinstance(result, cls) and result.numel():
+            result.held.copy_(cls.rounded(result.held).held)
+        return result
+
+
 def rounding_at_random(name, generator):
     def wrap(tensor):
         noise = torch.rand(tensor.shape, generator=generator)
@@ -98,6 +114,14 @@ SUBJECTS = [
     with_format(Boxes, "unwaived"),
     with_format(Boxes, "waived", **BY_DESIGN),
     with_format(ClampsNothing, "clamps_nothing", **BY_DESIGN),
+    TensorSubject(
+        name="rounds_each_write",
+        wrap=lambda t: RoundsEachWrite.rounded(t, 127 if t.numel() > 6 else 10_000),  # by luck
+        unwrap=lambda t: t.held,
+        accepts=lambda t: t.dtype == torch.float32 and t.numel() > 0,
+        shapes=[(8, 8), (2, 3)],
+        waives={"strides": "it is stored densely"},
+    ),
     rounding_at_random("own_generator", torch.Generator()),
     rounding_at_random("global_generator", None),
     *(
@@ -107,17 +131,17 @@ SUBJECTS = [
 ]
 
 
-def run(subject, law, *ops):
+def run(subject, law, *ops, seed=0):
     target = subject if ":" in subject else f"{__file__}:{subject}"
-    job = Job(target, target.rpartition(":")[2], law, "cpu", ops=ops, scripts=False)
+    job = Job(target, target.rpartition(":")[2], law, "cpu", seed=seed, ops=ops, scripts=False)
     results = supervisor.run(job)
     assert results
     assert [result.suite_error for result in results if result.suite_error] == []
     return results
 
 
-def verdicts(subject, law, *ops):
-    return {result.verdict for result in run(subject, law, *ops)}
+def verdicts(subject, law, *ops, **options):
+    return {result.verdict for result in run(subject, law, *ops, **options)}
 
 
 @pytest.mark.parametrize("setting", COMPILER_OFF)
@@ -136,6 +160,15 @@ def test_a_wrap_that_does_not_repeat_is_wrong_usage():
 
 def test_a_wrap_may_round_at_random_from_the_global_generator():
     assert verdicts("global_generator", "dispatch.own_shapes", "mm", "add", "linear") == {"pass"}
+
+
+def test_a_write_may_round_worse_than_a_few_values_did_by_luck():
+    assert verdicts("rounds_each_write", "dispatch.in_place", "copy") == {"pass"}
+
+
+@pytest.mark.parametrize("seed", [0, 1])  # a sum follows the write, or a test for zeros
+def test_the_rounding_of_a_write_may_show_in_the_next_op(seed):
+    assert verdicts("rounds_each_write", "programs.op_then_op", "copy", seed=seed) == {"pass"}
 
 
 @pytest.mark.parametrize(

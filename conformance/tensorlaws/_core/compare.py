@@ -151,7 +151,8 @@ class Comparison:
     signs: bool = False  # tell -0.0 from 0.0
     chained: bool = False  # later results are computed from earlier ones, as gradients are
     pretended: Mapping[Any, Any] = field(default_factory=dict)  # claimed devices, by true device
-    _rounded: bool = False  # the subject has stored a result with its own rounding
+    # The size and the summed error of the largest result that the subject has stored rounded.
+    _rounded: tuple[int, float] = (0, 0)
     _scale: float = 0  # later results inherit the error that ``tolerance`` allowed an earlier one
 
     def first(self, got: Any, want: Any, path: str = "") -> Difference | None:
@@ -223,12 +224,17 @@ class Comparison:
             # A lossy subject computes in another order, which can turn an infinity into NaN.
             finite = _wide(right).isfinite()
             wrong &= finite | _wide(came).isfinite()
-            if wrapped and wrong.any():
+            count, error = self._rounded
+            is_exact = not (right.is_floating_point() or right.is_complex())
+            if wrapped and wrong.any() and not (count and is_exact):
                 # It may round what it stores by about as much as its wrap does, and hold no NaN.
                 atol += 3 * self.rounding * _sizes(right)[1]
+                if right.numel() < count:  # a sum gathers the errors of what it adds up
+                    atol += error / right.numel()
                 wrong = mismatches(came, right, rtol, atol) & finite.all()
-                self._rounded = True
-            elif self._rounded:
+                own_error = float((_wide(came) - _wide(right)).abs().nan_to_num(0, 0).sum())
+                self._rounded = max(self._rounded, (right.numel(), own_error))
+            elif count:
                 return None  # computed from rounded values, which plain torch does not have
         if not wrong.any():
             return None
