@@ -1,5 +1,7 @@
 """Options of this repository's own tests: the lane to run on, and how hard to try."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 
@@ -13,12 +15,13 @@ pytest_plugins = ["pytester"]
 def pytest_addoption(parser):
     parser.addoption("--device", choices=LANES, default="cpu", help="the lane to run on")
     parser.addoption("--profile", choices=list(PROFILES), default="quick", help="how hard to try")
-    parser.addoption("--sweep", action="store_true", help="run the whole sweeps, and only those")
+    parser.addoption("--sweep", action="store_true", help="run what the other runs leave out")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "lanes(*names): the lanes a test runs on (default: cpu)")
-    config.addinivalue_line("markers", "sweep: takes every op, so it runs only with --sweep")
+    config.addinivalue_line("markers", "sweep: slow, so it runs only with --sweep")
+    config.addinivalue_line("markers", "sampled(n): --sweep runs all its cases, and other runs n")
     torch.set_num_threads(1)
     try:
         open_lane(config.getoption("--device"))
@@ -32,14 +35,45 @@ def pytest_report_header(config):
     return f"torch {torch.__version__}, lane {lane} (not run: {others})"
 
 
-def pytest_collection_modifyitems(config, items):
-    def belongs(item):
-        marker = item.get_closest_marker("lanes")
-        is_on_lane = config.getoption("--device") in (marker.args if marker else ("cpu",))
-        return is_on_lane and config.getoption("--sweep") == bool(item.get_closest_marker("sweep"))
+def takes_samples(config):
+    """Time on a GPU is rare, so nothing is left for later there."""
+    options = config.option
+    return not options.sweep and options.profile == "quick" and options.device != "cuda"
 
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+
+def is_chosen(item, options):
+    lanes = item.get_closest_marker("lanes")
+    if options.device not in (lanes.args if lanes else ("cpu",)):
+        return False
+    if item.get_closest_marker("sweep"):
+        return options.sweep
+    return not options.sweep or bool(item.get_closest_marker("sampled"))
+
+
+def beyond_the_samples(items):
+    """For each test that is `sampled(n)`, all cases but n that are evenly spread."""
+    cases_of = defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            cases_of[item.function, marker.args[0]].append(item)
+    for (_, count), cases in cases_of.items():
+        sample = {number * len(cases) // count for number in range(count)}
+        yield from (case for index, case in enumerate(cases) if index not in sample)
+
+
+@pytest.hookimpl(trylast=True)  # after -k, so that a few cases that are asked for all run
+def pytest_collection_modifyitems(config, items):
+    chosen = {item for item in items if is_chosen(item, config.option)}
+    if takes_samples(config):
+        chosen -= set(beyond_the_samples(item for item in items if item in chosen))
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
+
+
+@pytest.fixture(scope="session")
+def is_sample(request):
+    """Whether a `sampled` test may also do less in each of its cases."""
+    return takes_samples(request.config)
 
 
 @pytest.fixture(scope="session")

@@ -256,6 +256,7 @@ def test_a_subject_with_ranks_runs_on_the_fewest(bench):
     assert row["counts"]["collectives"] > 0
 
 
+@pytest.mark.sweep
 @pytest.mark.lanes("sim")
 def test_overlap_is_modelled_drawn_and_traced(bench):
     files = ["--json", "bench.json", "--html", "bench.html", "--trace", "trace.json"]

@@ -42,17 +42,9 @@ def test_the_reference_is_right_on_each_small_workload(name, lane):
             measure.check_again(subject, measure.checked(subject, workload, lane))
 
 
-def engine_workloads():
-    """sim is slow, so only the sweep takes them all there."""
-    for name in workloads_for(subjects.offload, "cpu"):
-        yield pytest.param(name, marks=pytest.mark.lanes("cpu", "cuda"))
-        marks = [pytest.mark.lanes("sim")]
-        if name not in ("hooks.evicting.forward", "files.token"):
-            marks.append(pytest.mark.sweep)
-        yield pytest.param(name, marks=marks, id=f"{name}-sim")
-
-
-@pytest.mark.parametrize("name", list(engine_workloads()))
+@pytest.mark.sampled(2)
+@pytest.mark.lanes("cpu", "sim", "cuda")
+@pytest.mark.parametrize("name", list(workloads_for(subjects.offload, "cpu")))
 def test_the_engine_is_right_on_each_workload(name, lane):
     assert measure.checked(subjects.offload, workloads_for(subjects.offload, lane.name)[name], lane)
 

@@ -116,6 +116,7 @@ def test_the_sound_library_conforms(check):
     assert check() == (0, [])
 
 
+@pytest.mark.sweep
 def test_a_script_fails_until_the_bug_is_mended(check):
     _, [head] = check("scale", laws=["dispatch.in_place"], options=["--op", "copy"])
     assert status_of(head) == 1
@@ -198,6 +199,7 @@ def test_a_race_has_one_cause_whichever_op_meets_it(device):
     assert cause(torch.sin) == cause(torch.relu) != cause(torch.Tensor.zero_)
 
 
+@pytest.mark.sweep
 def test_the_script_for_a_silent_exit_fails(check):
     _, [head] = check("exit", laws=["dispatch.own_shapes"], options=["--op", "mm"])
     assert "killed the process (exit status 0)" in head["message"]

@@ -141,6 +141,7 @@ def test_a_mistyped_op_is_wrong_usage_that_keeps_the_results_of_the_other_ops(ru
     assert [(row["op"], row["verdict"]) for row in saved("report")["results"]] == [("bits", "pass")]
 
 
+@pytest.mark.sweep
 def test_a_mend_turns_the_rerun_green_is_named_and_removes_the_script(run):
     adapter = "from command_subjects import *\nSUBJECTS = RecorderSubject(name='s', make={})"
     Path("old.py").write_text(adapter.format("Clones"))
@@ -160,6 +161,7 @@ def test_a_subject_that_refuses_everything_does_not_conform(run):
     assert (status, "nothing passed for refuses on cpu" in out) == (1, True)
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_stderr_changes_neither_the_report_nor_the_status(tmp_path):
     command = [sys.executable, "-m", "tensorlaws", "check", RIGHT, "--law", "recorder.identity"]
@@ -205,6 +207,7 @@ def test_wrong_usage_is_named_before_any_law_runs(run, arguments, complaint):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "options", "death"),
     [
@@ -223,6 +226,7 @@ def test_a_death_costs_one_result(run, name, options, death):
     assert results[-1]["law"] == "recorder.identity"
 
 
+@pytest.mark.sweep
 def test_two_workers_give_the_report_of_one(run):
     check = ["check", CLONES, *THREE_LAWS, "--json"]
     _, out, _ = run(*check, "one")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sampling import sample_and_sweep
+from sampling import ops_to_try, some_ops_of
 from tensorlaws import TensorSubject
 from tensorlaws._core.law import all_laws
 from tensorlaws._kinds.tensor import controls
@@ -24,28 +24,29 @@ def run(subject, law, lane="cpu", module="tensorlaws._kinds.tensor.controls", **
     return supervisor.run(Job(f"{module}:{subject.name}", subject.name, law, lane, **options))
 
 
-def each_law(sweeps):
+def each_law():
     for law in (law for law in all_laws().values() if not law.is_job):  # test_jobs.py has those
         # sim is itself tested against the CPU, so there only the laws that the CPU lacks run.
         lanes = {"cpu", "cuda"} if "cpu" in law.lanes else set(law.lanes)
         if lanes := [lane for lane in lanes if law.applies(controls.plain, lane)]:
-            sample, *whole = sample_and_sweep(law, law.id, lanes=lanes, id=law.id)
-            yield from [sample, *whole] if sweeps else [sample]
+            yield pytest.param(law, id=law.id, marks=pytest.mark.lanes(*lanes))
 
 
-@pytest.mark.parametrize(("law", "ops"), list(each_law(sweeps=True)))
-def test_plain_tensors_pass(law, ops, device, profile):
-    ops = ops if profile == "quick" and device.type != "cuda" else ()
-    results = run(controls.plain, law, device.type, profile=profile, ops=ops)
+@pytest.mark.sampled(10)
+@pytest.mark.parametrize("law", list(each_law()))
+def test_plain_tensors_pass(law, device, profile, is_sample):
+    ops = ops_to_try(law, device.type, profile, is_sample)
+    results = run(controls.plain, law.id, device.type, profile=profile, ops=ops)
     assert [r for r in results if r.verdict not in ("pass", "not_exercised")] == []
     assert [result.suite_error for result in results if result.suite_error] == []
 
 
-@pytest.mark.parametrize(("law", "ops"), list(each_law(sweeps=False)))
+@pytest.mark.sampled(35)
+@pytest.mark.parametrize("law", list(each_law()))
 @pytest.mark.parametrize("name", ["empty_subclass", "sound_wrapper"])
-def test_a_sound_subject_passes_or_inherits(name, law, ops, device, profile):
-    ops = ops if profile == "quick" else ()
-    results = run(getattr(controls, name), law, device.type, profile=profile, ops=ops)
+def test_a_sound_subject_passes_or_inherits(name, law, device, profile):
+    ops = some_ops_of(law) if profile == "quick" else ()
+    results = run(getattr(controls, name), law.id, device.type, profile=profile, ops=ops)
     assert [result for result in results if result.fails or result.suite_error] == []
     if name == "sound_wrapper":  # it excuses other wrappers, so it must give no wrong answer itself
         assert [

@@ -35,6 +35,7 @@ def explore(tmp_path, monkeypatch, capsys):
     return explore
 
 
+@pytest.mark.sweep
 def test_a_fault_is_shrunk_kept_gated_and_mended(explore):
     status, out, [fault] = explore("rolls", "--seed=1", "-x")
     assert (status, fault["verdict"], fault["op"]) == (1, "wrong", "roll")
@@ -69,6 +70,7 @@ def test_a_death_is_a_fault(explore, subject, words):
     assert words in fault["message"]
 
 
+@pytest.mark.sweep
 def test_a_search_ends_on_time(explore):
     start = time.monotonic()
     status, _, [failure] = explore("hangs", "--seed=1", "--timeout=100", seconds=3)
@@ -96,7 +98,7 @@ def search(target, seconds):
 @pytest.mark.parametrize(
     "name",
     [
-        "NinthWriteIsLost",
+        pytest.param("NinthWriteIsLost", marks=pytest.mark.sweep),
         pytest.param("HalvesWideGradients", marks=pytest.mark.sweep),
         "RecordsBytesOfRankFive",
         "CopiesWholeBlocks",
@@ -107,6 +109,7 @@ def test_each_machine_finds_a_planted_fault(name, tmp_path, monkeypatch):
     assert search(f"{PLANTED}:{name}", seconds=120)[1]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("target", "seconds"),
     [

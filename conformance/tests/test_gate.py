@@ -63,6 +63,7 @@ def test_adding_a_bug_to_any_version_is_red_and_mending_it_is_green(bug):
 OPS = ("exp", "neg", "tanh", "sigmoid")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", range(16))
 def test_a_subject_worsened_at_random_is_red_and_improved_is_green(seed):
     def version(stages):

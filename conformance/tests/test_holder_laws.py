@@ -17,6 +17,7 @@ IDLE = {"recorder.memory_format", "recorder.sparse_and_nested"}
 IDLE |= {"state.byte_counts", "state.copy_payload", "state.queries"}
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.lanes("cpu", "sim", "cuda")
 @pytest.mark.parametrize("subject", [plain_holders.deep_copier, slot], ids=lambda s: s.name)
 def test_an_independent_subject_passes(subject, device, profile):
@@ -38,6 +39,7 @@ def verdicts(name, law, lane):
     return {outcome for result in results for outcome in result.outcomes.values()}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["refusing_holder", "refusing_recorder"])
 def test_a_subject_that_refuses_every_call_passes_no_case(name):
     laws = [

@@ -67,6 +67,7 @@ def test_the_adapter_knows_every_job():
     assert {JOB_PREFIX + name for name in JOBS} == {k for k, v in all_laws().items() if v.is_job}
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(
     ("subject", "job"),
     [
@@ -90,6 +91,7 @@ def test_the_mutant_of_a_library_is_wrong(run, job):
     assert (result.verdict, result.fails) == ("wrong", True), result.message
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("subject", "job"),
     [
@@ -154,6 +156,7 @@ def test_a_mutant_passes_the_op_laws(folder, job):
         assert any(result.verdict == "pass" for result in results)
 
 
+@pytest.mark.sweep
 def test_a_job_keeps_the_hub_offline(tmp_path, monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     (tmp_path / "watchful.py").write_text(

@@ -17,9 +17,10 @@ def test_every_law_has_a_mutant():
 def marks_of(mutant):
     """A job's script imports its libraries anew. test_jobs.py has these mutants without scripts."""
     law = all_laws()[mutant.law]
+    is_slow = law.slow or law.imports
     return [
         pytest.mark.lanes(mutant.lane),
-        *([pytest.mark.sweep] if law.slow or law.imports else []),
+        pytest.mark.sweep if is_slow else pytest.mark.sampled(24),
     ]
 
 
@@ -31,15 +32,9 @@ def marks_of(mutant):
     ],
 )
 def test_mutant_fails_its_law(target, mutant):
-    results = supervisor.run(
-        Job(
-            target,
-            mutant.subject.name,
-            mutant.law,
-            mutant.lane,
-            ops=(mutant.op,) if mutant.op else (),
-        )
-    )
+    ops = (mutant.op,) if mutant.op else ()
+    job = Job(target, mutant.subject.name, mutant.law, mutant.lane, ops=ops)
+    results = supervisor.run(job)
     caught = [result for result in results if result.verdict == mutant.verdict]
     assert caught, [(r.op, r.verdict, r.message) for r in results]
     assert caught[0].script

@@ -90,6 +90,7 @@ def each_law():
             yield pytest.param(law.id, marks=marks)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("law", list(each_law()))
 def test_plain_torch_passes_every_case(law, device, profile):
     results = run("on_device", law, device.type, profile=profile)
@@ -103,6 +104,7 @@ def test_the_engine_that_the_mutants_break_is_sound(law, device):
     assert {result.verdict for result in run("sound", law, device.type)} == {"pass", "unsupported"}
 
 
+@pytest.mark.sweep
 @pytest.mark.lanes("cpu", "sim")
 def test_an_engine_that_refuses_every_call_passes_nothing(device):
     on_cpu = device.type == "cpu"

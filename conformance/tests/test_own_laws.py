@@ -43,6 +43,7 @@ def stands_alone(result):
     return "tensorlaws" not in result.script.replace(str(LIBRARY.parents[3]), "")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", range(4))
 def test_a_failure_is_shrunk_from_the_case_that_failed(seed):
     result = run("rolling", "rolls", seed=seed, scripts=not seed)
@@ -53,6 +54,7 @@ def test_a_failure_is_shrunk_from_the_case_that_failed(seed):
     assert seed or (stands_alone(result) and "torch.tensor([1.0, 2.0])" in result.script)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "line"),
     [
@@ -84,6 +86,7 @@ def test_unbounded_integers_are_often_small():
     assert run("rolling", "unbounded", scripts=False).verdict == "wrong"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.lanes("cpu", "meta", "sim", "cuda")
 @pytest.mark.parametrize("name", ["rolls", "nested", "structures", "aliases", "calls", "models"])
 def test_a_sound_subject_passes_on_every_lane(name, device):
@@ -257,6 +260,7 @@ def rolls(x, k):
 """
 
 
+@pytest.mark.sweep
 def test_the_command_and_pytest_find_a_law_and_gate_on_it(tmp_path):
     def python(*words):
         command = [sys.executable, "-m", *words]
@@ -277,6 +281,7 @@ def test_the_command_and_pytest_find_a_law_and_gate_on_it(tmp_path):
     assert "x.roll(37)" in tested.stdout
 
 
+@pytest.mark.sweep
 def test_the_laws_in_the_docs_hold_for_the_reference(tmp_path):
     page = Path(__file__).parents[2] / "docs" / "writing-laws.md"
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

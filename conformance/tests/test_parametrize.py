@@ -80,6 +80,7 @@ def test_laws(subject, law):
 """
 
 
+@pytest.mark.sweep
 def test_a_baseline_excuses_old_faults_and_a_subject_must_pass_something(pytester, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     test_file = pytester.makepyfile(test_gated=GATED_TESTS.format("DeepCopier", "DeepCopier"))

@@ -65,6 +65,7 @@ def run(name, law, **options):
     return supervisor.run(Job(f"{Path(__file__)}:{name}", name, law, "cpu", **options))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "law",
     [
@@ -88,6 +89,7 @@ def test_sharded_weights_pass_the_memory_law():
     assert run("sharded", "ranks.memory", ops=("gradients/2",))[0].verdict == "pass"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "op", "verdict", "words"),
     [
@@ -102,6 +104,7 @@ def test_the_report_names_the_rank_and_the_line(name, op, verdict, words):
     assert words in result.message
 
 
+@pytest.mark.sweep
 def test_a_hang_is_reported_with_the_place_of_each_rank():
     [result] = run("hangs", "ranks.agree", ops=("steps/2",), timeout=3)
     hang = "did not end within 3 s"

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sampling import sample_and_sweep
+from sampling import ops_to_try, some_ops_of
 from tensorlaws import _targets
 from tensorlaws._core.lane import LANES
 from tensorlaws._core.law import all_laws
@@ -49,19 +49,24 @@ def lanes_of(subject, law):
     ]
 
 
+def marks_of(law, lanes):
+    """A law on ranks, or on thousands of cases, takes seconds. Most take a fraction of one."""
+    is_long = some_ops_of(law) or law.kind == "offload"
+    return [pytest.mark.lanes(*lanes), pytest.mark.sampled(12 if is_long else 60)]
+
+
 @pytest.mark.parametrize(
-    ("target", "law", "ops"),
+    ("target", "law"),
     [
-        each
+        pytest.param(target, law, id=f"{subject.name}-{law.id}", marks=marks_of(law, lanes))
         for target, subject in SUBJECTS.items()
         for law in all_laws().values()
         if not law.is_job and (lanes := lanes_of(subject, law))  # test_jobs.py has the jobs
-        for each in sample_and_sweep(law, target, law, lanes=lanes, id=f"{subject.name}-{law.id}")
     ],
 )
-def test_reference_conforms(target, law, ops, device, profile):
+def test_reference_conforms(target, law, device, profile, is_sample):
     name, lane = SUBJECTS[target].name, device.type
-    ops = ops if profile == "quick" and lane != "cuda" else ()
+    ops = ops_to_try(law, lane, profile, is_sample)
     results = supervisor.run(Job(target, name, law.id, lane, profile, ops=ops))
     assert [result.suite_error for result in results if result.suite_error] == []
     assert not any(result.fails for result in results), describe_failures(results)

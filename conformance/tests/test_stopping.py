@@ -69,6 +69,7 @@ def test_the_time_in_which_the_supervisor_stood_still_does_not_count(monkeypatch
         assert worker.poll() == ([], False)
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform == "win32", reason="its pipes have no path")
 def test_a_long_tmpdir_works_and_is_left_empty(tmp_path):
     folder = tmp_path / ("long" * 30)

@@ -265,7 +265,8 @@ OPTIONS = {
 }
 
 
-def test_a_sound_subject_has_no_fault_whatever_its_options(tmp_path_factory):
+@pytest.mark.sampled(1)
+def test_a_sound_subject_has_no_fault_whatever_its_options(tmp_path_factory, is_sample):
     """From seeded bytes, since `derandomize` draws other options whenever some source changes."""
 
     @hypothesis.settings(deadline=None, database=None)
@@ -278,7 +279,8 @@ def test_a_sound_subject_has_no_fault_whatever_its_options(tmp_path_factory):
         has_no_fault(tmp_path_factory.mktemp("drawn") / "adapter.py", base, options, ops)
 
     runs = (test.hypothesis.fuzz_one_input(random.Random(n).randbytes(4096)) for n in range(100))
-    assert len(list(itertools.islice(filter(None, runs), 6))) == 6
+    count = 1 if is_sample else 6
+    assert len(list(itertools.islice(filter(None, runs), count))) == count
 
 
 def has_no_fault(path, base, options, ops):

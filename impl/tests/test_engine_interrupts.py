@@ -157,6 +157,7 @@ def test_step(device, budget, ctrl_c, options):
         assert_equal(loss(model, device), loss(stepped, device))
 
 
+@pytest.mark.sampled(1)
 @both_paths
 def test_the_other_methods_of_the_handle_and_its_optimizer(device, budget, ctrl_c):
     model, plain, handle, optimizer = trained(device, budget)
@@ -176,6 +177,7 @@ def test_the_other_methods_of_the_handle_and_its_optimizer(device, budget, ctrl_
         assert_equal(loss(model, device), loss(plain, device))
 
 
+@pytest.mark.sampled(1)
 @both_paths
 def test_offload_and_remove(device, budget, ctrl_c):
     def build():
@@ -205,6 +207,7 @@ def test_offload_and_remove(device, budget, ctrl_c):
         loss(model, "cpu").backward()
 
 
+@pytest.mark.sampled(1)
 @both_paths
 @pytest.mark.parametrize(
     "change",

@@ -371,6 +371,7 @@ def run_rank(rank, folder, checks):
     dist.destroy_process_group()
 
 
+@pytest.mark.sweep
 def test_on_two_ranks(tmp_path):
     """One test for all checks, since starting the ranks takes longer than they do."""
     torch.multiprocessing.spawn(run_rank, (tmp_path, CHECKS), nprocs=2)

@@ -92,6 +92,7 @@ def inputs(device):
     return torch.linspace(-1, 1, WIDTH).view(1, WIDTH).to(device)
 
 
+@pytest.mark.sampled(3)
 @each_kind
 @pytest.mark.parametrize("autocast", [False, True])
 def test_lora_training(device, kind, autocast):
@@ -120,6 +121,7 @@ def test_lora_training(device, kind, autocast):
     assert held is None or held <= BUDGET + 2 * INT8
 
 
+@pytest.mark.sampled(3)
 @each_kind
 @pytest.mark.parametrize("budget", [BUDGET, 2**20])
 def test_saving_loading_and_removing(device, kind, budget):
@@ -148,6 +150,7 @@ def test_saving_loading_and_removing(device, kind, budget):
     assert_same(model(x.cpu()), want)
 
 
+@pytest.mark.sampled(3)
 @each_kind
 @pytest.mark.parametrize("budget", [8 * INT8, 2**21])
 def test_quantizing_after_offload(device, kind, budget):

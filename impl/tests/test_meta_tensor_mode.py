@@ -41,6 +41,7 @@ def python(*args):
     return done.stdout
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_7b_training_step_takes_under_1_gib():
     parameters, peak_kib = map(int, python("-c", TRAINING_STEP).split())

@@ -77,6 +77,7 @@ def test_inert_until_installed_and_exits_cleanly_after(run):
     assert output.split() == ["False", "False", "unknown", "sim:0", "sim:0", "sim"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.skipif(sys.platform != "linux", reason="it steers Linux's scheduler")
 @pytest.mark.parametrize(
     "work",
