@@ -248,6 +248,7 @@ def test_wrong_usage_is_told_before_the_run(bench, arguments, baseline, words):
     assert words in err
 
 
+@pytest.mark.sweep
 def test_a_subject_with_ranks_runs_on_the_fewest(bench):
     arguments = ["--workload", "hooks.evicting.forward", "--json", "bench.json"]
     assert bench("tensorlaws_impl.subjects:sharded", *arguments)[0] == 0

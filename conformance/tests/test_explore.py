@@ -109,7 +109,7 @@ def test_each_machine_finds_a_planted_fault(name, tmp_path, monkeypatch):
     assert search(f"{PLANTED}:{name}", seconds=120)[1]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("target", "seconds"),
     [

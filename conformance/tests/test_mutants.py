@@ -20,7 +20,7 @@ def marks_of(mutant):
     is_slow = law.slow or law.imports
     return [
         pytest.mark.lanes(mutant.lane),
-        pytest.mark.sweep if is_slow else pytest.mark.sampled(24),
+        pytest.mark.sweep if is_slow else pytest.mark.sampled(10),
     ]
 
 

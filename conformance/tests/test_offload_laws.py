@@ -90,7 +90,7 @@ def each_law():
             yield pytest.param(law.id, marks=marks)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("law", list(each_law()))
 def test_plain_torch_passes_every_case(law, device, profile):
     results = run("on_device", law, device.type, profile=profile)

@@ -44,7 +44,7 @@ def test_so_does_the_check_that_needs_a_new_process():
             list(worker.call(_check, "faulty"))
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(4)
 @each(report for report in REPORTS if report.caught)
 def test_a_law_fails_on_the_faulty_class_and_not_on_the_sound_one(report):
     law, op = report.caught

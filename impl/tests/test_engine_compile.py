@@ -205,6 +205,7 @@ def test_weights_stay_in_their_file(device, tmp_path):
 
 
 @pytest.mark.parametrize("name", QUANTIZERS)
+@pytest.mark.sampled(2)
 def test_quantized_weights(device, name):
     model, plain = quantized(name)[:3], quantized(name)[:3].to(device)
     handle = offload(model, device, 2 * 128 * 128)

@@ -37,7 +37,7 @@ _LONGEST_TICK = 2
 # A socket's path may have about 100 bytes, and workers and their libraries add up to 60.
 _LONGEST_SCRATCH = 40
 _MAX_TEMPLATES = 3  # kept at one time, as each holds a few hundred MiB
-_ALWAYS_LOADED = {"torch", "tensorlaws", "numpy", "pytest", *sys.stdlib_module_names}
+_ALWAYS_LOADED = {"torch", "tensorlaws", "hypothesis", "numpy", "pytest", *sys.stdlib_module_names}
 
 # The parent's path comes first, so that both sides import the same modules.
 _BOOT = (
