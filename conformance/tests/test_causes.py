@@ -51,6 +51,13 @@ BUGS = {
     ),
     "cast shares": ("q.codes.to(device, copy=True)", "q.codes.to(device)"),
     "no return": ("    return target\n", ""),  # no bug: torch gives the operand back by itself
+    "lazy": (
+        "    if not isinstance(source, Q) or",
+        "    if not isinstance(source, Q) and source.is_floating_point():\n"
+        "        source = Q.from_float(source.expand(target.shape))\n"
+        "    if not isinstance(source, Q) or",
+    ),
+    "resolved": ("source.expand(", "source.clone().expand("),  # no bug: it mends "lazy"
     "long statement": (
         "    return op(*map(values, args), **kwargs)",
         "    return op(\n        args[0].no_codes,\n        args[1].no_codes,\n    )",
@@ -163,6 +170,22 @@ def test_a_handler_that_writes_need_not_return(check):
     options = ["--op=to", "--no-scripts"]
     _, [head] = check("cast shares", "no return", laws=["*.copies_do_not_alias"], options=options)
     assert blamed_function(head) == "cast"
+
+
+def test_a_plain_operands_lazy_bit_is_blamed_on_the_handler_and_the_advice_mends_it(check, capsys):
+    laws, options = ["layout.computed_values"], ["--op=copy", "--no-scripts"]
+    _, heads = check("lazy", laws=laws, options=options)
+    [head] = [head for head in heads if head["cause"] == "a plain operand's conj or neg bit"]
+    assert blamed_function(head) == "copy"
+    assert "compute with its clone()" in capsys.readouterr().out
+    _, rest = check("lazy", "resolved", laws=laws, options=options)
+    assert len(rest) == len(heads) - 1
+
+
+def test_a_class_that_torch_load_does_not_know_is_told_how_to_be_known(check, capsys):
+    _, [head] = check(laws=["lifecycle.save"], options=["--no-scripts"])
+    assert head["blame"] == f"int8lib.py:{LIBRARY.splitlines().index('class Q(torch.Tensor):') + 1}"
+    assert "what to do: pass what the error names to" in capsys.readouterr().out
 
 
 def test_the_lines_of_one_statement_are_one_cause(check):

@@ -32,7 +32,7 @@ class Expectation:
         self.aspect = failure.difference.aspect if failure.difference else None
         self.operands = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
         values = {id(tensor): side.values(tensor).detach() for tensor in self.operands}
-        self.is_lazy = any(t.is_conj() or t.is_neg() for t in (*values.values(), *self.operands))
+        self.lazy = [t for t in self.operands if _is_lazy(t) or _is_lazy(values[id(t)])]
         self.before = {id(t): self._copy(values[id(t)], t) for t in self.operands}
         source = self.operands[-1 if self.name == "copy_" else 0]
         is_about_state = failure.difference is not None and failure.difference.in_own_run
@@ -77,7 +77,8 @@ class Expectation:
     def _found(self, aspect: str, ignored: str | None) -> Mismatch:
         floats = (t for t in self.before.values() if t.is_floating_point() and not t.is_meta)
         is_finite = all(bool(tensor.double().isfinite().all()) for tensor in floats)
-        return Mismatch(aspect, ignored, self.is_lazy, is_finite)
+        only_plain = bool(self.lazy) and not any(map(self.side._is_wrapped, self.lazy))
+        return Mismatch(aspect, ignored, bool(self.lazy), only_plain, is_finite)
 
     def _ignored_argument(self, outcome: Any) -> str | None:
         """The arguments without which plain torch does just what the handler did."""
@@ -174,3 +175,7 @@ def _memory_of(tensor: Tensor, whole: bool = False) -> set[int]:
             return {address}
     parts = inner if whole else sorted(inner, key=Tensor.numel)[-1:]
     return set().union(*(_memory_of(part, whole) for part in parts))
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()

@@ -75,6 +75,14 @@ _IN_THE_GENERAL_PATH = {
 }
 
 Step = tuple[Activation, Handler]
+_RESOLVE_THE_BITS = (
+    "inside __torch_dispatch__, ops ignore a plain operand's conj and neg bits; "
+    "compute with its clone(), which has them resolved"
+)
+_ALLOW_THE_GLOBAL = (
+    "pass what the error names to torch.serialization.add_safe_globals as your library is "
+    "imported, or keep it out of what is saved"
+)
 
 
 def locate(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Location:
@@ -89,6 +97,8 @@ def locate(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Loc
         return Location("wrap", construction_line(traits.kind), EXPLAINED)
     if failure.error == "RecursionError":  # it would be slow to trace, and names its own line
         return Location()
+    if failure.error == "UnpicklingError" and "Unsupported global" in failure.finding.message:
+        return Location(blame=method_line(traits.kind, "__reduce_ex__"), advice=_ALLOW_THE_GLOBAL)
     search = _Search(trial, case, failure, mistake)
     found = search.compiled() if case.batch or _COMPILES.search(source_of(case)) else search.eager()
     # What goes wrong with no op at all is one fault, whichever handler shows it.
@@ -133,6 +143,9 @@ class _Search:
         wrong.sort(key=lambda step: step[2].aspect in ("strides", "aliasing"))
         if wrong and not (wrong[0][1].is_general or wrong[0][2].is_lazy):
             return self._seen_wrong(*wrong[0][:2])
+        if wrong and wrong[0][2].only_plain_is_lazy and not wrong[0][1].is_general:
+            found = self._at(*wrong[0][:2], "a plain operand's conj or neg bit")
+            return replace(found, advice=_RESOLVE_THE_BITS, is_certain=True)
         if gap := gap_behind(self.trial, self.failure, self.mistake, self.features):
             return gap
         if wrong:
