@@ -58,6 +58,10 @@ BUGS = {
         "    if not isinstance(source, Q) or",
     ),
     "resolved": ("source.expand(", "source.clone().expand("),  # no bug: it mends "lazy"
+    "signature": (
+        "    def __repr__",
+        "    def clone(self, one):\n        pass\n\n    def __repr__",
+    ),
     "long statement": (
         "    return op(*map(values, args), **kwargs)",
         "    return op(\n        args[0].no_codes,\n        args[1].no_codes,\n    )",
@@ -186,6 +190,12 @@ def test_a_class_that_torch_load_does_not_know_is_told_how_to_be_known(check, ca
     _, [head] = check(laws=["lifecycle.save"], options=["--no-scripts"])
     assert head["blame"] == f"int8lib.py:{LIBRARY.splitlines().index('class Q(torch.Tensor):') + 1}"
     assert "what to do: pass what the error names to" in capsys.readouterr().out
+
+
+def test_a_method_that_takes_other_arguments_than_torchs_gets_the_blame(check):
+    _, [head] = check("signature", laws=["lifecycle.clone_and_detach"], options=["--no-scripts"])
+    line = int(head["blame"].removeprefix("int8lib.py:"))
+    assert Path("int8lib.py").read_text().splitlines()[line - 1] == "    def clone(self, one):"
 
 
 def test_the_lines_of_one_statement_are_one_cause(check):

@@ -75,6 +75,8 @@ _IN_THE_GENERAL_PATH = {
 }
 
 Step = tuple[Activation, Handler]
+# Python raises this before the method runs, so no traceback has a line of it.
+_MISFIT_ARGUMENTS = re.compile(r"TypeError: \w+\.(\w+)\(\) (got|takes|missing) ")
 _RESOLVE_THE_BITS = (
     "inside __torch_dispatch__, ops ignore a plain operand's conj and neg bits; "
     "compute with its clone(), which has them resolved"
@@ -99,6 +101,9 @@ def locate(trial: Trial[Any], case: Case, failure: Failure, mistake: str) -> Loc
         return Location()
     if failure.error == "UnpicklingError" and "Unsupported global" in failure.finding.message:
         return Location(blame=method_line(traits.kind, "__reduce_ex__"), advice=_ALLOW_THE_GLOBAL)
+    misfit = _MISFIT_ARGUMENTS.search(failure.finding.message)
+    if misfit and not failure.finding.blame and hasattr(traits.kind, misfit[1]):
+        return Location(blame=method_line(traits.kind, misfit[1]))
     search = _Search(trial, case, failure, mistake)
     found = search.compiled() if case.batch or _COMPILES.search(source_of(case)) else search.eager()
     # What goes wrong with no op at all is one fault, whichever handler shows it.
