@@ -53,6 +53,17 @@ def refusing(module, device, budget):
     return module.to(device)
 
 
+def forgets_to_fetch(module, device, budget):
+    forward = module.to("meta").forward
+    module.forward = lambda *inputs: forward(*inputs)
+    return module
+
+
+def fails_to_fetch(module, device, budget):
+    module.register_forward_pre_hook(lambda module, inputs: module.no_such_weight)
+    return module
+
+
 def blocking(module, device, budget):
     """Waits for the device before each layer, as an engine does whose copies block."""
     for layer in module.to(device).modules():
@@ -69,6 +80,8 @@ SUBJECTS = [
     OffloadSubject(
         name="recovers", manage=sulks_after_errors, recover=lambda m: setattr(m, "running", False)
     ),
+    OffloadSubject(name="forgets", manage=forgets_to_fetch),
+    OffloadSubject(name="fails", manage=fails_to_fetch),
     OffloadSubject(name="shifted", manage=shifted),
     OffloadSubject(name="inference", manage=keep, waives={"training": "it has no backward"}),
     OffloadSubject(name="returns_nothing", manage=lambda module, device, budget: None),
@@ -137,6 +150,13 @@ def test_a_lack_of_memory_that_did_not_come_is_no_pass(device, monkeypatch):
     assert [(f.verdict, f.finding.message) for f in found] == [
         ("not_exercised", "no allocation failed")
     ] * 2
+
+
+@pytest.mark.parametrize(("name", "is_blamed"), [("forgets", False), ("fails", True)])
+def test_a_line_that_only_calls_the_model_gets_no_blame(name, is_blamed):
+    [result] = run(name, "offload.layers", ops=("Linear",), scripts=False)
+    assert (result.verdict, "(at test_offload_laws.py:" in result.message) == ("crash", True)
+    assert bool(result.blame) == is_blamed
 
 
 def test_recover_is_called_after_a_caught_error():

@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import itertools
 import linecache
 import os
 import re
@@ -214,7 +215,10 @@ def crash_from(error: BaseException, call: str = "", is_own: IsOwn = is_own_code
     crash = Crash(
         f"{message} (at {frame.file_name}:{frame.line})", cause, message_is_complete=bool(call)
     )
-    crash.blame = str(frame)
+    # An engine's line that only calls the model's own forward is not where to mend it.
+    deeper = itertools.takewhile(lambda each: each != frame, reversed(frames))
+    if not any(each.function == "forward" for each in deeper):
+        crash.blame = str(frame)
     return crash
 
 
