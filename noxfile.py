@@ -36,7 +36,7 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def sweep(session: nox.Session) -> None:
-    """Run the tests that take every op, of which `tests` takes a sample. Arguments as for that."""
+    """Run the slow tests, and all cases of those that `tests` samples. Arguments as for that."""
     run_pytest(session, "--sweep")
 
 

@@ -22,7 +22,7 @@ jobs:
   session:
     name: nox -s ${{ matrix.session }}
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
