@@ -72,6 +72,12 @@ class ScaleIsOptional(Int8):
 
 @mutant("diffusers")
 class NewDataGetsNewScale(Int8):
+    """diffusers moves it through ``.data`` before 0.44, and by the flatten protocol since."""
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner, context, size, stride):
+        return cls(inner["codes"], torch.ones_like(inner["scale"]))
+
     def __setattr__(self, name, value):
         super().__setattr__(name, value)
         if name == "data":
