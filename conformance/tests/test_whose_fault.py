@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mutants.surrounding_mutants import Labelled, plain, subclass, wrapper
-from tensorlaws import TensorSubject
+from tensorlaws import TensorSubject, law, strategies
 from tensorlaws._core.errors import UsageError
 from tensorlaws._kinds.tensor import controls
 from tensorlaws._kinds.tensor.overrides import overridden_ops
@@ -79,6 +79,14 @@ class RoundsEachWrite(controls.Wrapper):
         if func is aten.copy_.default and isinstance(result, cls) and result.numel():
             result.held.copy_(cls.rounded(result.held).held)
         return result
+
+
+FEW_VALUES = strategies.tensors(torch.float32, (2, 3), torch.contiguous_format)
+
+
+@law("own.writes_a_few_values", x=FEW_VALUES, y=FEW_VALUES, examples=5)
+def writes_a_few_values(x, y):
+    yield x.copy_(y)
 
 
 def rounding_at_random(name, generator):
@@ -164,6 +172,7 @@ def test_a_wrap_may_round_at_random_from_the_global_generator():
 
 def test_a_write_may_round_worse_than_a_few_values_did_by_luck():
     assert verdicts("rounds_each_write", "dispatch.in_place", "copy") == {"pass"}
+    assert verdicts("rounds_each_write", "own.writes_a_few_values") == {"pass"}
 
 
 @pytest.mark.parametrize("seed", [0, 1])  # a sum follows the write, or a test for zeros
