@@ -36,7 +36,7 @@ def pytest_report_header(config):
 
 
 def takes_samples(config):
-    """Time on a GPU is rare, so nothing is left for later there."""
+    """Not on cuda, for which no workflow runs the sweep."""
     options = config.option
     return not options.sweep and options.profile == "quick" and options.device != "cuda"
 

@@ -50,7 +50,7 @@ def lanes_of(subject, law):
 
 
 def marks_of(law, lanes):
-    """A law on ranks, or on thousands of cases, takes seconds. Most take a fraction of one."""
+    """A law on an engine, or on thousands of cases, takes seconds, so the sample has fewer."""
     is_long = some_ops_of(law) or law.kind == "offload"
     return [pytest.mark.lanes(*lanes), pytest.mark.sampled(12 if is_long else 60)]
 

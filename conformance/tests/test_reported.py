@@ -35,7 +35,7 @@ def _check(which):
     yield NEEDS_A_NEW_PROCESS.check(getattr(NEEDS_A_NEW_PROCESS, which), torch.device("cpu"))
 
 
-def test_so_does_the_check_that_needs_a_new_process():
+def test_the_check_that_needs_a_new_process_tells_the_faulty_class_from_the_sound_one():
     with Worker("tensorlaws") as worker:
         list(worker.call(_check, "sound"))
         if torch.__version__ < (2, 13):

@@ -224,17 +224,17 @@ class Comparison:
             # A lossy subject computes in another order, which can turn an infinity into NaN.
             finite = _wide(right).isfinite()
             wrong &= finite | _wide(came).isfinite()
-            count, error = self._rounded
-            is_exact = not (right.is_floating_point() or right.is_complex())
-            if wrapped and wrong.any() and not (count and is_exact):
+            rounded_size, rounded_error = self._rounded
+            is_integral = not (right.is_floating_point() or right.is_complex())
+            if wrapped and wrong.any() and not (rounded_size and is_integral):
                 # It may round what it stores by about as much as its wrap does, and hold no NaN.
                 atol += 3 * self.rounding * _sizes(right)[1]
-                if right.numel() < count:  # a sum gathers the errors of what it adds up
-                    atol += error / right.numel()
+                if right.numel() < rounded_size:  # a sum gathers the errors of what it adds up
+                    atol += rounded_error / right.numel()
                 wrong = mismatches(came, right, rtol, atol) & finite.all()
                 own_error = float((_wide(came) - _wide(right)).abs().nan_to_num(0, 0).sum())
                 self._rounded = max(self._rounded, (right.numel(), own_error))
-            elif count:
+            elif rounded_size:
                 return None  # computed from rounded values, which plain torch does not have
         if not wrong.any():
             return None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tensorlaws._core.compare import TOLERANCES, Same, Seen, record, snapshot
 from tensorlaws._core.trial import Failure
+from tensorlaws._explain.features import has_lazy_bit
 from tensorlaws._explain.tracing import Mismatch, name_of
 from tensorlaws._inputs.operands import overlaps
 from tensorlaws._private.explain import parameter_names
@@ -32,7 +33,7 @@ class Expectation:
         self.aspect = failure.difference.aspect if failure.difference else None
         self.operands = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
         values = {id(tensor): side.values(tensor).detach() for tensor in self.operands}
-        self.lazy = [t for t in self.operands if _is_lazy(t) or _is_lazy(values[id(t)])]
+        self.lazy = [t for t in self.operands if has_lazy_bit(t) or has_lazy_bit(values[id(t)])]
         self.before = {id(t): self._copy(values[id(t)], t) for t in self.operands}
         source = self.operands[-1 if self.name == "copy_" else 0]
         is_about_state = failure.difference is not None and failure.difference.in_own_run
@@ -175,7 +176,3 @@ def _memory_of(tensor: Tensor, whole: bool = False) -> set[int]:
             return {address}
     parts = inner if whole else sorted(inner, key=Tensor.numel)[-1:]
     return set().union(*(_memory_of(part, whole) for part in parts))
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    return tensor.is_conj() or tensor.is_neg()

@@ -30,6 +30,10 @@ def features_of(trial: Trial[Any], case: Case) -> set[str]:
     return survey.watcher.found
 
 
+def has_lazy_bit(tensor: Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
+
+
 class _Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         self.found: set[str] = set()
@@ -42,7 +46,7 @@ class _Watcher(TorchFunctionMode):
         operands, results = _tensors_in((args, kwargs)), _tensors_in(result)
         uses = {
             AUTOGRAD: name == "_make_dual" or any(t.requires_grad for t in operands),
-            LAZY_BITS: any(t.is_conj() or t.is_neg() for t in operands + results),
+            LAZY_BITS: any(map(has_lazy_bit, operands + results)),
             DATA: name == "__set__" and func.__self__ is Tensor.data,
             RESIZED_OUT: shapes != [out.shape for out in outs],
             FOREACH_VERSION: name.startswith("_foreach_") and name.endswith("_"),

@@ -146,11 +146,13 @@ class _Search:
         wrong = [(entry, handler, entry.mismatch) for entry, handler in steps if entry.mismatch]
         # A result with other values says more than one that is only laid out in another way.
         wrong.sort(key=lambda step: step[2].aspect in ("strides", "aliasing"))
-        if wrong and not (wrong[0][1].is_general or wrong[0][2].is_lazy):
-            return self._seen_wrong(*wrong[0][:2])
-        if wrong and wrong[0][2].only_plain_is_lazy and not wrong[0][1].is_general:
-            found = self._at(*wrong[0][:2], "a plain operand's conj or neg bit")
-            return replace(found, advice=_RESOLVE_THE_BITS, is_certain=True)
+        if wrong and not wrong[0][1].is_general:
+            entry, handler, mismatch = wrong[0]
+            if not mismatch.is_lazy:
+                return self._seen_wrong(entry, handler)
+            if mismatch.only_plain_is_lazy:
+                found = self._at(entry, handler, "a plain operand's conj or neg bit")
+                return replace(found, advice=_RESOLVE_THE_BITS, is_certain=True)
         if gap := gap_behind(self.trial, self.failure, self.mistake, self.features):
             return gap
         if wrong:

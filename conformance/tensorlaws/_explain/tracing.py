@@ -26,7 +26,7 @@ class Mismatch:
     aspect: str  # "values", "dtype", "state", "strides", "aliasing", or "writes" to an operand
     ignored: str | None  # the arguments without which plain torch has the same outcome
     is_lazy: bool  # an operand has a conj or neg bit
-    only_plain_is_lazy: bool  # and no wrapped one has
+    only_plain_is_lazy: bool  # a plain operand has such a bit, and no wrapped one does
     is_finite: bool  # no operand holds NaN or an infinity
 
 
